@@ -1,7 +1,7 @@
 # The kernels, compiled once per instruction set. They need nothing of XLA.
 set(kernel_sources
     cast dense dequantize few_rows_across few_rows_along gemm largest matmul nibble_gemm product
-    quantize reader table tiling)
+    quantize quantize_columns reader table tiling)
 list(TRANSFORM kernel_sources REPLACE "(.+)" "kernels/\\1.cc")
 
 # Results must not depend on whether the compiler chooses to fuse a multiply and an add.

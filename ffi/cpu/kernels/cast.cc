@@ -33,29 +33,31 @@ void ApplyScale(const CastProblem& p, const float* x, int64_t start, int64_t cou
   }
 }
 
+// Returns whether it saw a value that is not finite. It may look at a chunk more than `count`.
 template <bool kStochastic>
-void Encode(const Encoder encoder, const float* x, const uint32_t* random, int64_t count,
+bool Encode(const Encoder encoder, const float* x, const uint32_t* random, int64_t count,
             const void* upcoming, int source_bits, uint8_t* codes) {
-  for (int64_t i = 0; i < count; i += kChunk) {
-    Prefetch(upcoming, i * source_bits / 8);
-    Prefetch(upcoming, (i + kChunk / 2) * source_bits / 8);
-    F values[kChunkVectors];
-    I chunk[kChunkVectors];
-    MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) {
+  I largest = {};
+  for (int64_t i = 0; i < count; i += kQuad) {
+    MX_UNROLL for (int j = 0; j < kQuad; j += 16) Prefetch(upcoming, (i + j) * (source_bits / 8));
+    F values[4];
+    MX_UNROLL for (int j = 0; j < 4; ++j) {
       values[j] = Load<F>(x + i + j * kLanes);
-      chunk[j] = kStochastic
-                     ? encoder.Stochastic(Magnitude(values[j]), Load<U>(random + i + j * kLanes))
-                     : encoder.Nearest(Magnitude(values[j]));
+      largest = Max(largest, Magnitude(values[j]));
     }
-    encoder.Sign(values, chunk, kChunkVectors);
-    // Zero times a finite number is zero, and times anything else NaN.
-    F probe = {};
-    MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) probe = Fma(values[j], F{}, probe);
-    if (__builtin_expect(Sum(probe) != 0, 0)) {
-      MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) chunk[j] =
-          encoder.NonFinite(values[j], chunk[j]);
+    Store(codes + i, InOrder(kStochastic ? encoder.StochasticQuad(values, random + i)
+                                         : encoder.NearestQuad(values)));
+  }
+  return Sum(F(largest) * 0.0f) != 0;  // Zero times anything but a finite number is NaN.
+}
+
+void MendNonFinite(const Encoder encoder, const float* x, int64_t count, uint8_t* codes) {
+  for (int64_t i = 0; i < count; i += kQuad) {
+    I mended[4];
+    MX_UNROLL for (int j = 0; j < 4; ++j) {
+      mended[j] = encoder.NonFinite(Load<F>(x + i + j * kLanes), LoadU8(codes + i + j * kLanes));
     }
-    StoreCodes<8>(chunk, codes + i);
+    Store(codes + i, InOrder(NarrowQuad(mended)));
   }
 }
 
@@ -77,8 +79,10 @@ void CastRange(const CastProblem& p, int64_t first, int64_t last) {
     }
     if (p.noise.seeds) RandomBits(p.noise, start, count, b.random);
     const void* upcoming = static_cast<uint8_t*>(p.x.data) + (start + count) * source_bits / 8;
-    (p.noise.seeds ? Encode<true> : Encode<false>)(encoder, x, b.random, count, upcoming,
-                                                   source_bits, b.codes);
+    const auto encode = p.noise.seeds ? Encode<true> : Encode<false>;
+    if (encode(encoder, x, b.random, count, upcoming, source_bits, b.codes)) {
+      MendNonFinite(encoder, x, count, b.codes);
+    }
     if (p.y.element.bits <= 8) {
       std::memcpy(static_cast<uint8_t*>(p.y.data) + start, b.codes, count);
     } else {

@@ -8,6 +8,10 @@
 
 namespace mx::MX_ISA {
 
+MX_INLINE UB NarrowQuad(const I* codes) {
+  return NarrowUnsigned(Narrow(codes[0], codes[1]), Narrow(codes[2], codes[3]));
+}
+
 class Encoder {
  public:
   // Without `saturate`, overflow gives the code after the largest: infinity, or else NaN.
@@ -15,7 +19,8 @@ class Encoder {
       : element_(e),
         shift_(23 - e.mantissa_bits),
         min_normal_((128 - e.bias) << 23),
-        limit_(BitsOf(e.value(e.max_code() + (e.has_nan() && !saturate)))),
+        limit_code_(e.max_code() + (e.has_nan() && !saturate)),
+        limit_(BitsOf(e.value(limit_code_))),
         infinite_(e.max_code() + (e.has_nan() && (keep_inf || !saturate))),
         nan_(e.nan_code()) {}
 
@@ -41,20 +46,40 @@ class Encoder {
     return I((fixed + (random >> 8)) >> 24) + ((binade - min_normal_) >> shift_);
   }
 
-  // Gives the magnitude codes of `count` vectors the signs of `x`.
-  MX_INLINE void Sign(const F* x, I* codes, int count) const {
-    const int sign_bit = element_.sign_bit();
-    if (element_.encoding == Encoding::kInteger) {
-      MX_UNROLL for (int i = 0; i < count; ++i) {
-        const I negative = I(x[i]) >> 31;
-        codes[i] = ((codes[i] ^ negative) - negative) & (2 * sign_bit - 1);
-      }
-    } else if (element_.encoding == Encoding::kFnuz) {
-      MX_UNROLL for (int i = 0; i < count; ++i) codes[i] |=
-          (I(x[i]) >> 31) & (codes[i] != 0) & sign_bit;
-    } else {
-      MX_UNROLL for (int i = 0; i < count; ++i) codes[i] |= (I(x[i]) >> 31) & sign_bit;
+  // A magnitude code with its sign. `negative` has all bits set or none, in lanes of any width.
+  template <class V>
+  MX_INLINE V Signed(V code, V negative) const {
+    using Lane = std::remove_reference_t<decltype(code[0])>;
+    const Lane sign_bit = element_.sign_bit(), mask = 2 * element_.sign_bit() - 1;
+    if (element_.encoding == Encoding::kInteger) return ((code ^ negative) - negative) & mask;
+    if (element_.encoding == Encoding::kFnuz) negative &= V(code != 0);
+    return code | (negative & sign_bit);
+  }
+
+  // The signed codes of a quad of values, as NarrowUnsigned orders them. The element has at most 8
+  // bits. An infinity counts as overflow, and the code of a NaN is unspecified.
+  MX_INLINE UB NearestQuad(const F* x) const {
+    // As in Magic, the sum's low half counts steps. Its high half is the exponent, times 2^7, so
+    // one dot product makes the code, shifted and offset. Overflow needs no test: it saturates.
+    const int spare = 7 - element_.mantissa_bits;
+    I shifted[4];
+    MX_UNROLL for (int i = 0; i < 4; ++i) {
+      const I y = Magnitude(x[i]);
+      const F sum = Fma(F(Binade(y)), F(Splat((127 + shift_) << 23)), F(y));
+      shifted[i] = DotHalves(I(sum), Splat(0x10000 + (1 << spare)));
     }
+    const uint16_t offset = (min_normal_ >> 16) + (shift_ << 7);
+    const UB codes = NarrowUnsigned(H(UH(Narrow(shifted[0], shifted[1])) - offset) >> spare,
+                                    H(UH(Narrow(shifted[2], shifted[3])) - offset) >> spare);
+    return SignedQuad(Min(codes, UB{} + static_cast<uint8_t>(limit_code_)), x);
+  }
+
+  MX_INLINE UB StochasticQuad(const F* x, const uint32_t* random) const {
+    I codes[4];
+    MX_UNROLL for (int i = 0; i < 4; ++i) {
+      codes[i] = Stochastic(Magnitude(x[i]), Load<U>(random + i * kLanes));
+    }
+    return SignedQuad(NarrowQuad(codes), x);
   }
 
   // Replaces the signed code where `x` is not finite. Of the NaNs, only fp8's keep their sign.
@@ -65,6 +90,10 @@ class Encoder {
   }
 
  private:
+  MX_INLINE UB SignedQuad(UB codes, const F* x) const {
+    return Signed(codes, UB(Narrow(Narrow(I(x[0]), I(x[1])), Narrow(I(x[2]), I(x[3]))) < 0));
+  }
+
   // The power of two at or below y; subnormal elements share the spacing of the lowest binade.
   MX_INLINE I Binade(I y) const { return Max(y & kExponentMask, Splat(min_normal_)); }
 
@@ -77,7 +106,7 @@ class Encoder {
   }
 
   Element element_;
-  int32_t shift_, min_normal_, limit_, infinite_, nan_;
+  int32_t shift_, min_normal_, limit_code_, limit_, infinite_, nan_;
 };
 
 // The values of float codes, one per lane. The bias must be below 127.

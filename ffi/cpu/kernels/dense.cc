@@ -68,9 +68,7 @@ void WriteDense(const float* from, int64_t count, const Dense& y, int64_t start)
   } else {
     const Encoder half(kF16, /*saturate=*/false);
     WriteWith<uint16_t>(from, count, y.data, start, [&](F x, auto* p) {
-      I code = half.Nearest(Magnitude(x));
-      half.Sign(&x, &code, 1);
-      StoreU16(p, half.NonFinite(x, code));
+      StoreU16(p, half.NonFinite(x, half.Signed(half.Nearest(Magnitude(x)), I(x) >> 31)));
     });
   }
 }

@@ -52,7 +52,7 @@ void RegisterTile(const StreamedPanel& w, const ResidentBlock<kBlock>* x, int64_
     }
     MX_UNROLL for (int r = 0; r < kRows; ++r) {
       MX_UNROLL for (int v = 0; v < 2; ++v) {
-        const F dot = __builtin_convertvector(SumPairs(dots[r][v]), F);
+        const F dot = __builtin_convertvector(DotHalves(I(dots[r][v]), I(H{} + 1)), F);
         sums[2 * r + v] = Fma(dot * x[b].scales[v], Splat(w.scales[r][b]), sums[2 * r + v]);
       }
     }

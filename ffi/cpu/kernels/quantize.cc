@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/kernels.h"
+#include "kernels/quantize_columns.h"
 #include "kernels/reader.h"
 #include "kernels/scale_rules.h"
 #include "kernels/tiling.h"
@@ -9,30 +10,28 @@
 namespace mx::MX_ISA {
 namespace {
 
-// The largest magnitudes of kLanes consecutive groups of kSize values.
-template <int kSize>
-MX_INLINE I GroupMax(const float* x) {
-  if constexpr (kSize == 1) {
-    return Magnitude(Load<F>(x));
-  } else {
-    return PairMax(GroupMax<kSize / 2>(x), GroupMax<kSize / 2>(x + kLanes * kSize / 2));
-  }
-}
+// Of each chunk of a later tile, the values that each stage of this one prefetches.
+constexpr int kMaxAhead = 12, kEncodeAhead = 16, kPackAhead = kChunk - kMaxAhead - kEncodeAhead;
 
-// The same for groups of whole vectors, which are first reduced lane by lane. Each of the
-// kGroups groups ends up in kLanes / kGroups lanes.
-template <int kSize, int kGroups = kLanes>
-MX_INLINE I GranuleMax(const float* x) {
-  if constexpr (kSize < kLanes) {
-    return GroupMax<kSize>(x);
-  } else if constexpr (kGroups == 1) {
-    I largest = GroupMax<1>(x);
-    MX_UNROLL for (int i = kLanes; i < kSize; i += kLanes) largest =
-        Max(largest, GroupMax<1>(x + i));
+// The largest magnitudes of kLanes consecutive granules. Each is first reduced lane by lane, and
+// every step of the recursion then halves the lanes that it is spread over.
+template <int kGranule, int kCount = kLanes>
+MX_INLINE I GranuleMax(const float* x, ReadAhead& upcoming) {
+  if constexpr (kGranule * kCount == kChunk) upcoming.Step(kMaxAhead);
+  if constexpr (kCount == 1) {
+    I largest = Magnitude(Load<F>(x));
+    MX_UNROLL for (int i = kGranule; i < kLanes; ++i) largest[i] = 0;
+    MX_UNROLL for (int i = kLanes; i < kGranule; i += kLanes) {
+      largest = Max(largest, Magnitude(Load<F>(x + i)));
+    }
     return largest;
   } else {
-    return PairMax(GranuleMax<kSize, kGroups / 2>(x),
-                   GranuleMax<kSize, kGroups / 2>(x + kSize * kGroups / 2));
+    const I a = GranuleMax<kGranule, kCount / 2>(x, upcoming);
+    const I b = GranuleMax<kGranule, kCount / 2>(x + kGranule * kCount / 2, upcoming);
+#if MX_LANES > 4
+    if constexpr (kCount > 4) return WidePairMax(a, b);
+#endif
+    return PairMax(a, b);
   }
 }
 
@@ -59,7 +58,7 @@ class TileQuantizer {
         encoder_(format_.element) {
     thread_local Scratch scratch;
     const int64_t size = RoundUp(tiling.capacity(), 16), small = RoundUp(size / 8 + kChunk, 16);
-    float* next = scratch.Get<float>(2 * size + size / 4 + 8 * small);
+    float* next = scratch.Get<float>(2 * size + size / 2 + 8 * small);
     const auto take = [&](int64_t count) { return (next += count) - count; };
     values_ = take(size);
     work_ = take(size);
@@ -68,7 +67,7 @@ class TileQuantizer {
       *array = reinterpret_cast<int32_t*>(take(small));
     }
     stored_ = reinterpret_cast<uint8_t*>(take(small));
-    packed_ = reinterpret_cast<uint8_t*>(take(size / 4));
+    for (uint8_t** array : {&codes_, &packed_}) *array = reinterpret_cast<uint8_t*>(take(size / 4));
   }
 
   void Run(const Tile& tile) {
@@ -91,11 +90,10 @@ class TileQuantizer {
       RandomBits(p_.noise, (tile.row + r) * p_.q.length + tile.column, tile.length,
                  reinterpret_cast<uint32_t*>(work_) + r * tile.width);
     }
-    WithConstant<2, 4, 6, 8>(format_.element.bits, [&](auto bits) {
-      WithConstant<0, 1>(p_.noise.seeds != nullptr, [&](auto stochastic) {
-        chooser_.divides() ? Encode<bits, stochastic, true>() : Encode<bits, stochastic, false>();
-      });
+    WithConstant<0, 1>(p_.noise.seeds != nullptr, [&](auto stochastic) {
+      chooser_.divides() ? Encode<stochastic, true>() : Encode<stochastic, false>();
     });
+    WithConstant<2, 4, 6, 8>(format_.element.bits, [&](auto bits) { Pack<bits>(); });
     Write();
   }
 
@@ -103,10 +101,12 @@ class TileQuantizer {
   void FindLargest() {
     const float* x = x_;
     int32_t* largest = largest_;
+    ReadAhead upcoming = tiling_.Upcoming(p_.x, tile_);
     const int64_t granules = tile_.size() / kGranule, repeat = format_.block_size / kGranule;
     for (int64_t i = 0; i < granules; i += kLanes) {
-      Store(largest + i, GranuleMax<kGranule>(x + i * kGranule));
+      Store(largest + i, GranuleMax<kGranule>(x + i * kGranule, upcoming));
     }
+    upcoming_ = upcoming;
     for (int64_t b = 0; repeat > 1 && b < count_; ++b) {
       largest[b] = *std::max_element(largest + b * repeat, largest + (b + 1) * repeat);
     }
@@ -178,29 +178,38 @@ class TileQuantizer {
     }
   }
 
-  template <int kBits, bool kStochastic, bool kDivide>
-  void Encode() const {
+  template <bool kStochastic, bool kDivide>
+  void Encode() {
     // Locals, since stores of bytes might otherwise change any member as far as the compiler knows.
     const Encoder encoder = encoder_;
-    const float *x = x_, *factors = factors_, *random = work_, *end = x_ + tile_.size();
-    ReadAhead upcoming = tiling_.Upcoming(p_.x, tile_);
-    uint8_t* to = packed_;
-    while (x < end) {
-      upcoming.Step();
-      F y[kChunkVectors];
-      I codes[kChunkVectors];
-      MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) {
-        const F value = Load<F>(x + j * kLanes), factor = GranuleFactor<kGranule>(factors, j);
-        y[j] = kDivide ? value / factor : value * factor;
-        codes[j] = kStochastic ? encoder.Stochastic(Magnitude(y[j]), Load<U>(random + j * kLanes))
-                               : encoder.Nearest(Magnitude(y[j]));
+    const float *x = x_, *factors = factors_, *end = x_ + tile_.size();
+    const auto* random = reinterpret_cast<const uint32_t*>(work_);
+    ReadAhead upcoming = upcoming_;
+    uint8_t* to = codes_;
+    for (; x < end; x += kEncodeStep, random += kEncodeStep, factors += kEncodeStep / kGranule) {
+      MX_UNROLL for (int i = 0; i < kEncodeStep; i += kChunk) upcoming.Step(kEncodeAhead);
+      MX_UNROLL for (int i = 0; i < kEncodeStep; i += kQuad) {
+        F y[4];
+        MX_UNROLL for (int j = 0; j < 4; ++j) {
+          const F value = Load<F>(x + i + j * kLanes);
+          const F factor = GranuleFactor<kGranule>(factors, i / kLanes + j);
+          y[j] = kDivide ? value / factor : value * factor;
+        }
+        Store(to, kStochastic ? encoder.StochasticQuad(y, random + i) : encoder.NearestQuad(y));
+        to += kQuad;
       }
-      encoder.Sign(y, codes, kChunkVectors);
-      StoreCodes<kBits>(codes, to);
-      x += kChunk;
-      random += kChunk;
-      factors += kChunk / kGranule;
-      to += kChunk * kBits / 8;
+    }
+    upcoming_ = upcoming;
+  }
+
+  // A loop of its own: at the end of Encode's long chain, its latency would stall both.
+  template <int kBits>
+  void Pack() const {
+    const uint8_t *from = codes_, *end = codes_ + tile_.size();
+    ReadAhead upcoming = upcoming_;
+    for (uint8_t* to = packed_; from < end; from += kQuad, to += kQuad * kBits / 8) {
+      upcoming.Step(kPackAhead * kQuad / kChunk);
+      StoreCodes<kBits>(InOrder(Load<UB>(from)), to);
     }
   }
 
@@ -241,16 +250,18 @@ class TileQuantizer {
   const Encoder encoder_;
 
   Tile tile_;
+  ReadAhead upcoming_;
   int64_t blocks_, count_;  // Per row, and in all.
   const float* x_;
   float *values_, *work_, *tensor_scale_, *factors_, *errors_, *least_;
   int32_t *largest_, *scales_, *tried_;
-  uint8_t *stored_, *packed_;
+  uint8_t *stored_, *codes_, *packed_;
 };
 
 }  // namespace
 
 void Quantize(const QuantizeProblem& p, const Executor& executor) {
+  if (QuantizeColumns(p, executor)) return;
   const int64_t free_rows = p.inner == 1 ? p.q.rows : p.inner;
   const Tiling tiling(p.q, p.inner, p.block_rows, p.block_rows > 1 ? p.plane_rows : free_rows);
   const PackedReader reader(p.q.format);

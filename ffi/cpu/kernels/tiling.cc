@@ -7,7 +7,6 @@ namespace {
 constexpr int64_t kTileSize = 2048;
 // Otherwise a tile is transposed, and must span whole cache lines of both arrays.
 constexpr int64_t kTransposedRows = 256, kTransposedWidth = 128;
-constexpr int64_t kTaskSize = 1 << 16;
 // The dense rows that are transposed together: a cache line of the buffer's floats.
 constexpr int64_t kStrip = 16;
 
@@ -49,10 +48,10 @@ ReadAhead Tiling::Upcoming(const Dense& x, const Tile& tile) const {
   const int64_t bytes = x.element.bits / 8, start = DenseOffset(tile) * bytes;
   const int64_t run = (inner_ == 1 ? tile.length : tile.rows) * bytes;
   const int64_t stride = (inner_ == 1 ? length_ : inner_) * bytes;
-  const int64_t step = inner_ > 1          ? tile.length * stride
-                       : tiles_across_ > 1 ? run
-                                           : tile.rows * run;
-  return {x.data, start + step, run, stride, kChunk * bytes};
+  // A transposed tile is large enough to hide the memory's latency. Of the others it takes two.
+  const int64_t ahead = inner_ > 1 ? tile.length * stride : 2 * tile.rows * run;
+  if (inner_ == 1 && tile.rows == 1) return {x.data, start + ahead, INT64_MAX, 0, bytes};
+  return {x.data, start + (inner_ == 1 && tiles_across_ > 1 ? run : ahead), run, stride, bytes};
 }
 
 const float* Tiling::Gather(const Dense& x, const Tile& tile, float* buffer) const {

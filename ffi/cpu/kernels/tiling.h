@@ -6,6 +6,9 @@
 
 namespace mx::MX_ISA {
 
+// The values that make a task worth handing to another thread.
+constexpr int64_t kTaskSize = 1 << 16;
+
 // Part of the packed array. `width` is whole blocks, of which `length` values are not padding.
 // Its buffer is [rows, width], with no gaps.
 struct Tile {
@@ -14,16 +17,17 @@ struct Tile {
   int64_t size() const { return rows * width; }
 };
 
-// Prefetches runs of memory a chunk's worth at a time, so that loading overlaps with arithmetic.
+// Prefetches runs of memory a little at a time. Loading overlaps with arithmetic only if every
+// stage of a kernel takes steps in proportion to its time: a burst waits for the memory.
 struct ReadAhead {
   const void* data;
-  int64_t start, run_bytes, stride, chunk_bytes, offset = 0;
+  int64_t start, run_bytes, stride, value_bytes, offset = 0;
 
-  MX_INLINE void Step() {
-    Prefetch(data, start + offset);
-    Prefetch(data, start + offset + chunk_bytes / 2);
-    if ((offset += chunk_bytes) >= run_bytes) {
-      offset = 0;
+  // Moves on by `values`, which must be at most a cache line of floats.
+  MX_INLINE void Step(int values) {
+    Prefetch<2>(data, start + offset);
+    if (__builtin_expect((offset += values * value_bytes) >= run_bytes, 0)) {
+      offset -= run_bytes;
       start += stride;
     }
   }
@@ -50,7 +54,7 @@ class Tiling {
   const float* Gather(const Dense& x, const Tile& tile, float* buffer) const;
   void Scatter(const float* buffer, const Tile& tile, const Dense& y) const;
 
-  // The values of the tile that follows.
+  // The values of a tile that follows.
   ReadAhead Upcoming(const Dense& x, const Tile& tile) const;
 
  private:

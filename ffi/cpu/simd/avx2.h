@@ -11,9 +11,11 @@ MX_INLINE F Fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 MX_INLINE float Sum(F v) { return Sum8(v); }
 
 MX_INLINE I PairMax(I a, I b) {
-  const I larger =
-      Max(I(_mm256_shuffle_ps(F(a), F(b), 0x88)), I(_mm256_shuffle_ps(F(a), F(b), 0xdd)));
-  return I(_mm256_permute4x64_epi64(__m256i(larger), 0xd8));
+  return Max(I(_mm256_shuffle_ps(F(a), F(b), 0x88)), I(_mm256_shuffle_ps(F(a), F(b), 0xdd)));
+}
+
+MX_INLINE I WidePairMax(I a, I b) {
+  return Max(I(_mm256_blend_ps(F(a), F(b), 0xf0)), I(_mm256_permute2f128_ps(F(a), F(b), 0x21)));
 }
 
 MX_INLINE I LoadU8(const void* from) {
@@ -25,12 +27,23 @@ MX_INLINE void StoreU16(void* to, I v) {
                              _mm256_extracti128_si256(__m256i(v), 1)));
 }
 
+MX_INLINE I DotHalves(I a, I b) { return I(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+MX_INLINE H Narrow(I a, I b) { return H(_mm256_packs_epi32(__m256i(a), __m256i(b))); }
+MX_INLINE B Narrow(H a, H b) { return B(_mm256_packs_epi16(__m256i(a), __m256i(b))); }
+MX_INLINE UB NarrowUnsigned(H a, H b) { return UB(_mm256_packus_epi16(__m256i(a), __m256i(b))); }
+
+MX_INLINE UB InOrder(UB bytes) {
+  return UB(_mm256_permutevar8x32_epi32(__m256i(bytes), __m256i(I{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+MX_INLINE U Interleaved(UB bytes) {
+  return U(_mm256_shuffle_epi8(__m256i(bytes), _mm256_broadcastsi128_si256(ByteTranspose())));
+}
+
 template <int kBits>
-MX_INLINE void StoreCodes(const I* codes, uint8_t* to) {
-  const __m256i low = _mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1]));
-  const __m256i high = _mm256_packus_epi32(__m256i(codes[2]), __m256i(codes[3]));
-  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-  StoreBytes<kBits>(_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order), to);
+MX_INLINE void StoreCodes(UB codes, uint8_t* to) {
+  StoreBytes<kBits>(__m256i(codes), to);
 }
 
 template <int kBits>
@@ -88,6 +101,5 @@ MX_INLINE F RepeatLanes(const float* from) {
 }
 
 MX_INLINE H DotPairs(I u, I s) { return H(_mm256_maddubs_epi16(__m256i(u), __m256i(s))); }
-MX_INLINE I SumPairs(H h) { return I(_mm256_madd_epi16(__m256i(h), _mm256_set1_epi16(1))); }
 
 }  // namespace mx::MX_ISA

@@ -18,22 +18,36 @@ MX_INLINE float Sum(F v) {
 }
 
 MX_INLINE I PairMax(I a, I b) {
-  const I even = 2 * kLaneIndex;
-  return Max(I(_mm512_permutex2var_epi32(__m512i(a), __m512i(even), __m512i(b))),
-             I(_mm512_permutex2var_epi32(__m512i(a), __m512i(even + 1), __m512i(b))));
+  return Max(I(_mm512_shuffle_ps(F(a), F(b), 0x88)), I(_mm512_shuffle_ps(F(a), F(b), 0xdd)));
+}
+
+MX_INLINE I WidePairMax(I a, I b) {
+  return Max(I(_mm512_shuffle_i32x4(__m512i(a), __m512i(b), 0x88)),
+             I(_mm512_shuffle_i32x4(__m512i(a), __m512i(b), 0xdd)));
 }
 
 MX_INLINE I LoadU8(const void* from) { return I(_mm512_cvtepu8_epi32(Load<__m128i>(from))); }
 MX_INLINE I LoadU16(const void* from) { return I(_mm512_cvtepu16_epi32(Load<__m256i>(from))); }
 MX_INLINE void StoreU16(void* to, I v) { Store(to, _mm512_cvtepi32_epi16(__m512i(v))); }
 
+MX_INLINE I DotHalves(I a, I b) { return I(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+MX_INLINE H Narrow(I a, I b) { return H(_mm512_packs_epi32(__m512i(a), __m512i(b))); }
+MX_INLINE B Narrow(H a, H b) { return B(_mm512_packs_epi16(__m512i(a), __m512i(b))); }
+MX_INLINE UB NarrowUnsigned(H a, H b) { return UB(_mm512_packus_epi16(__m512i(a), __m512i(b))); }
+
+MX_INLINE UB InOrder(UB bytes) {
+  return UB(_mm512_permutexvar_epi32(__m512i(kLaneIndex % 4 * 4 + kLaneIndex / 4), __m512i(bytes)));
+}
+
+MX_INLINE U Interleaved(UB bytes) {
+  return U(_mm512_shuffle_epi8(__m512i(bytes), _mm512_broadcast_i32x4(ByteTranspose())));
+}
+
 template <int kBits>
-MX_INLINE void StoreCodes(const I* codes, uint8_t* to) {
-  // Packing works within 128 bits, which leaves four codes of each vector in turn.
-  const __m512i words = _mm512_packus_epi32(__m512i(codes[0]), __m512i(codes[1]));
-  const __m512i bytes = _mm512_packus_epi16(words, words);
-  const I order = {0, 4, 8, 12, 1, 5, 9, 13};
-  StoreBytes<kBits>(LowHalf(_mm512_permutexvar_epi32(__m512i(order), bytes)), to);
+MX_INLINE void StoreCodes(UB codes, uint8_t* to) {
+  StoreBytes<kBits>(LowHalf(__m512i(codes)), to);
+  StoreBytes<kBits>(HighHalf(__m512i(codes)), to + kChunk * kBits / 8);
 }
 
 template <int kBits>
@@ -87,6 +101,5 @@ MX_INLINE F RepeatLanes(const float* from) {
 }
 
 MX_INLINE H DotPairs(I u, I s) { return H(_mm512_maddubs_epi16(__m512i(u), __m512i(s))); }
-MX_INLINE I SumPairs(H h) { return I(_mm512_madd_epi16(__m512i(h), _mm512_set1_epi16(1))); }
 
 }  // namespace mx::MX_ISA

@@ -18,13 +18,38 @@ MX_INLINE I LoadU8(const void* from) { return __builtin_convertvector(Load<Bytes
 MX_INLINE I LoadU16(const void* from) { return __builtin_convertvector(Load<Words>(from), I); }
 MX_INLINE void StoreU16(void* to, I v) { Store(to, __builtin_convertvector(v, Words)); }
 
+MX_INLINE I DotHalves(I a, I b) {
+  return (I(U(a) << 16) >> 16) * (I(U(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+}
+
+// The lanes of a and b take turns.
+MX_INLINE H Narrow(I a, I b) {
+  const auto clamp = [](I v) { return U(Min(Max(v, Splat(-32768)), Splat(32767))); };
+  return H((clamp(a) & 0xffff) | clamp(b) << 16);
+}
+
+template <int16_t kLowest>
+MX_INLINE UH NarrowFrom(H a, H b) {
+  const auto clamp = [](H v) { return UH(Min(Max(v, H{} + kLowest), H{} + (kLowest + 255))); };
+  return (clamp(a) & 0xff) | clamp(b) << 8;
+}
+
+MX_INLINE B Narrow(H a, H b) { return B(NarrowFrom<-128>(a, b)); }
+MX_INLINE UB NarrowUnsigned(H a, H b) { return UB(NarrowFrom<0>(a, b)); }
+
+// Each lane holds a, c, b, d.
+MX_INLINE U Interleaved(UB bytes) {
+  return (U(bytes) & 0xff0000ff) | (U(bytes) >> 8 & 0xff00) | (U(bytes) << 8 & 0xff0000);
+}
+
+MX_INLINE UB InOrder(UB v) {
+  return UB{v[0], v[4], v[8], v[12], v[2], v[6], v[10], v[14],
+            v[1], v[5], v[9], v[13], v[3], v[7], v[11], v[15]};
+}
+
 template <int kBits>
-MX_INLINE void StoreCodes(const I* codes, uint8_t* to) {
-  int32_t lanes[kChunk];
-  uint8_t bytes[kChunk];
-  std::memcpy(lanes, codes, sizeof lanes);
-  for (int i = 0; i < kChunk; ++i) bytes[i] = lanes[i];
-  PackBytes<kBits>(bytes, to);
+MX_INLINE void StoreCodes(UB codes, uint8_t* to) {
+  PackBytes<kBits>(codes, to);
 }
 
 constexpr int kTransposeEdge = 4;

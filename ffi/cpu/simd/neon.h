@@ -21,15 +21,24 @@ MX_INLINE I LoadU8(const void* from) {
 MX_INLINE I LoadU16(const void* from) { return I(vmovl_u16(Load<uint16x4_t>(from))); }
 MX_INLINE void StoreU16(void* to, I v) { Store(to, vmovn_u32(uint32x4_t(v))); }
 
+MX_INLINE I DotHalves(I a, I b) {
+  return vpaddq_s32(vmull_s16(vget_low_s16(H(a)), vget_low_s16(H(b))), vmull_high_s16(H(a), H(b)));
+}
+
+MX_INLINE H Narrow(I a, I b) { return vqmovn_high_s32(vqmovn_s32(a), b); }
+MX_INLINE B Narrow(H a, H b) { return vqmovn_high_s16(vqmovn_s16(a), b); }
+MX_INLINE UB NarrowUnsigned(H a, H b) { return vqmovun_high_s16(vqmovun_s16(a), b); }
+MX_INLINE UB InOrder(UB bytes) { return bytes; }
+
+MX_INLINE U Interleaved(UB bytes) {
+  return U(vqtbl1q_u8(bytes, UB{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}));
+}
+
 template <int kBits>
-MX_INLINE void StoreCodes(const I* codes, uint8_t* to) {
-  uint8_t bytes[kChunk];
-  MX_UNROLL for (int i = 0; i < kChunkVectors; i += 4) {
-    const uint16x8_t low = vuzp1q_u16(uint16x8_t(codes[i]), uint16x8_t(codes[i + 1]));
-    const uint16x8_t high = vuzp1q_u16(uint16x8_t(codes[i + 2]), uint16x8_t(codes[i + 3]));
-    Store(bytes + i * kLanes, vuzp1q_u8(uint8x16_t(low), uint8x16_t(high)));
-  }
-  PackBytes<kBits>(bytes, to);
+MX_INLINE void StoreCodes(UB codes, uint8_t* to) {
+  if constexpr (kBits == 8) return Store(to, codes);
+  if constexpr (kBits == 4) return Store(to, vmovn_u16(UH(codes) | UH(codes) >> 4));
+  PackBytes<kBits>(codes, to);
 }
 
 constexpr int kTransposeEdge = 4;

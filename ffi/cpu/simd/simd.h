@@ -4,9 +4,15 @@
 //   kGemmRows                   rows of the matmul register tile, which is two vectors wide
 //   Fma(a, b, c)                a * b + c, fused where the hardware can
 //   Sum(v)                      the sum of the lanes
-//   PairMax(a, b)               the maxima of adjacent lanes: those of a, then those of b
+//   PairMax(a, b)               in each 128 bits, the maxima of adjacent lanes of a, then of b
+//   WidePairMax(a, b)           above 128 bits: the same for adjacent runs of 128 bits
 //   LoadU8, LoadU16, StoreU16   kLanes narrow integers, to and from 32-bit lanes
-//   StoreCodes<bits>(codes, p)  a chunk of codes, packed; it may write 8 bytes more
+//   DotHalves(a, b)             signed 16-bit products, the two of each 32-bit lane added
+//   Narrow, NarrowUnsigned      two vectors saturated to lanes of half the width, in an order of
+//                               the instruction set's own. After two such steps on a, b, c and d:
+//   InOrder(bytes)              the lanes of a, then those of b, c and d
+//   Interleaved(bytes)          in each 32-bit lane, that lane of a, b, c and d
+//   StoreCodes<bits>(bytes, p)  a quad of codes, packed; it may write 8 bytes more
 //   TransposeBlock              a square of kTransposeEdge floats
 // With MX_HAS_SHUFFLE:
 //   TopAligned<bits>(p, i)      vector i of a chunk's codes, each at the top of a 16-bit lane
@@ -18,7 +24,6 @@
 // With MX_HAS_BYTE_DOT:
 //   NibbleTable::Split          the values of the low and the high nibble of each byte
 //   DotPairs(u, s)              unsigned times signed bytes, adjacent products added in int16
-//   SumPairs(h)                 adjacent int16 lanes added in int32
 //   KeepInRegister(v)           stops the compiler from regrouping a sum or repeating a load
 #pragma once
 

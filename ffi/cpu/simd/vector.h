@@ -21,6 +21,13 @@ using I = int32_t __attribute__((vector_size(4 * kLanes)));
 using U = uint32_t __attribute__((vector_size(4 * kLanes)));
 using H = int16_t __attribute__((vector_size(4 * kLanes)));
 using UH = uint16_t __attribute__((vector_size(4 * kLanes)));
+using B = int8_t __attribute__((vector_size(4 * kLanes)));
+using UB = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+// Four vectors of values narrow to one vector of bytes. Encoding loops take whole quads and whole
+// chunks at each step.
+constexpr int kQuad = 4 * kLanes;
+constexpr int kEncodeStep = kQuad > kChunk ? kQuad : kChunk;
 
 constexpr int32_t kMagnitudeMask = 0x7fffffff;
 constexpr int32_t kExponentMask = 0x7f800000;  // Also the bits of infinity.
@@ -55,9 +62,11 @@ MX_INLINE V Max(V a, V b) {
 // Bits that order as the absolute values do, with NaN on top.
 MX_INLINE I Magnitude(F value) { return I(value) & kMagnitudeMask; }
 
+// A locality of 2 loads only as far as the second-level cache.
+template <int kLocality = 3>
 MX_INLINE void Prefetch(const void* base, int64_t offset) {
   // The address may lie outside the array, so it is not formed as a pointer into it.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, kLocality);
   asm volatile("");  // Without this, GCC removes a function that only prefetches.
 }
 
@@ -87,11 +96,11 @@ struct Alignment {
 template <int kBits>
 constexpr Alignment<kBits> kAlignment;
 
-// Packs a chunk of codes, one per byte, into a little-endian bit string.
+// Packs codes, one per byte, into a little-endian bit string.
 template <int kBits>
-MX_INLINE void PackBytes(const uint8_t* codes, uint8_t* to) {
+MX_INLINE void PackBytes(UB codes, uint8_t* to) {
   constexpr int kCodes = kBits == 6 ? 4 : 8 / kBits, kBytes = kCodes * kBits / 8;
-  for (int group = 0; group < kChunk / kCodes; ++group) {
+  for (int group = 0; group < kQuad / kCodes; ++group) {
     uint32_t word = 0;
     for (int i = 0; i < kCodes; ++i) word |= uint32_t{codes[group * kCodes + i]} << (i * kBits);
     for (int i = 0; i < kBytes; ++i) to[group * kBytes + i] = word >> (8 * i);

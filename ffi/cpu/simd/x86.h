@@ -34,6 +34,11 @@ MX_INLINE __m128i LoadWindow(const uint8_t* chunk, int element) {
   return Load<__m128i>(chunk + Alignment<kBits>::Window(element));
 }
 
+// Narrowing works within 128 bits, which leaves four lanes of each vector in turn: a 4 x 4 matrix.
+MX_INLINE __m128i ByteTranspose() {
+  return _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+}
+
 template <int kBits>
 MX_INLINE void StoreBytes(__m256i codes, uint8_t* to) {
   if constexpr (kBits == 8) {
