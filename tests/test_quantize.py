@@ -124,6 +124,12 @@ def test_any_axis_and_any_length(backend, format, shape, axis):
     check_fake(varied(shape, BF16), format, axis=axis)
 
 
+@pytest.mark.parametrize("format", sweep(cases.FORMATS, always=[mx.mxfp6_e3m2, mx.nvfp4]), ids=str)
+def test_hard_blocks_along_a_leading_axis_of_many_tiles(backend, format):
+    blocks = cases.hard_blocks(format)
+    check(np.resize(blocks, (2, 1043, 9 * blocks.shape[1]))[..., :-5].mT, format, axis=1)
+
+
 TILES = [
     (mx.mxfp4, (64, 64), -1, 32),
     (mx.mxfp4, (2, 37, 70), -1, 8),

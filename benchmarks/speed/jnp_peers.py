@@ -48,27 +48,41 @@ def tuned_quantize(x: jax.Array, format: Format) -> Pair:
     binade, shift = jnp.maximum(_bits(y) >> 23, 127 + element.emin), 23 - element.mantissa_bits
     magic = (binade + shift) << 23
     codes = _bits(y + _float(magic)) - magic + ((binade - 127 - element.emin) << (23 - shift))
-    codes = (codes | ((_bits(blocks) >> 31) & element.sign_bit)).astype(jnp.uint8).reshape(x.shape)
-    data = codes if element.bits == 8 else codes[:, 0::2] | (codes[:, 1::2] << 4)
-    return data, scales.astype(jnp.uint8)
+    codes = (codes | ((_bits(blocks) >> 31) & element.sign_bit)).reshape(x.shape)
+    if element.bits == 4:
+        codes = (codes.reshape(len(x), -1, 2) << jnp.array([0, 4])).sum(-1)
+    return codes.astype(jnp.uint8), scales.astype(jnp.uint8)
 
 
-def tuned_dequantize(q: Pair, format: Format) -> jax.Array:
-    (data, scales), element = q, format.element
-    if element.bits == 4:  # A word holds eight codes, which gives XLA a whole vector to work on.
-        words = lax.bitcast_convert_type(data.reshape(len(data), -1, 4), jnp.int32)
-        codes = _blocks((words[..., None] >> jnp.arange(0, 32, 4)) & 15)
-    else:
-        codes = _blocks(data.astype(jnp.int32))
+def _values(codes: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
+    """`codes` may be any equal share of each block."""
+    element, codes = format.element, codes.astype(jnp.int32).reshape(*scales.shape, -1)
     magnitude = (codes & (element.sign_bit - 1)) << (23 - element.mantissa_bits)
     normal = _float(magnitude + ((127 - element.bias) << 23))
     value = jnp.minimum(normal, 2 * normal - 2.0**element.emin)
     scale = (scales.astype(jnp.int32) << 23)[..., None] | (codes >> (element.bits - 1) << 31)
-    return (value * _float(scale)).reshape(len(data), -1)
+    return (value * _float(scale)).reshape(len(codes), -1)
+
+
+def tuned_dequantize(q: Pair, format: Format) -> jax.Array:
+    codes, scales = q
+    if format.element.bits == 4:  # A word holds eight codes: a whole vector for XLA to work on.
+        words = lax.bitcast_convert_type(codes.reshape(len(codes), -1, 4), jnp.int32)
+        codes = (words[..., None] >> jnp.arange(0, 32, 4)) & 15
+    return _values(codes, scales, format)
 
 
 def tuned_matmul(x: jax.Array, q: Pair, format: Format) -> jax.Array:
     """`x @ w.T`, dequantizing 128 rows at a time so that they stay in the cache."""
+
+    def product(tile: Pair) -> jax.Array:
+        data, scales = tile
+        if format.element.bits == 8:
+            return _values(data, scales, format) @ x.T
+        # Splitting x is cheaper than interleaving the nibbles.
+        low, high = (_values(codes, scales, format) for codes in (data & 15, data >> 4))
+        return low @ even + high @ odd
+
+    even, odd = x[:, 0::2].T, x[:, 1::2].T
     tiles = tuple(part.reshape(-1, 128, part.shape[1]) for part in q)
-    products = lax.map(lambda tile: x @ tuned_dequantize(tile, format).T, tiles)
-    return jnp.moveaxis(products, 0, 1).reshape(len(x), -1)
+    return lax.map(product, tiles).reshape(-1, len(x)).T

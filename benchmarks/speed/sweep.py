@@ -88,7 +88,8 @@ def cases(size: int) -> Iterator[Case]:
         for n, k in ((2304, 768), (768, 3072), (50257, 768), (1001, 1003)):
             yield product(f"M={m}, N={n}, K={k}", _forward, (m, k), (n, k))
     yield product("M=2048, N=768, K=768", _forward, (2048, 768), (768, 768))
-    yield product("M=2048, N=8, K=768", _forward, (2048, 768), (8, 768))
+    for n in (1, 8, 16, 32, 64):  # A router or a classifier: many activations and few weights.
+        yield product(f"M=2048, N={n}, K=768", _forward, (2048, 768), (n, 768))
     yield product("M=8, N=64, K=64", _forward, (8, 64), (64, 64))
     yield product("8 x 32 rows, shared weights", _forward, (8, 32, 1024), (1024, 1024))
     yield product("8 experts of 1024 x 1024", _forward, (8, 32, 1024), (8, 1024, 1024))

@@ -7,7 +7,7 @@ list(TRANSFORM kernel_sources REPLACE "(.+)" "kernels/\\1.cc")
 # Results must not depend on whether the compiler chooses to fuse a multiply and an add.
 add_compile_options(-O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # GCC 12 warns about its own AVX-512 header.
-  add_compile_options(-Wno-maybe-uninitialized)
+  add_compile_options(-Wno-maybe-uninitialized -Wno-uninitialized)
 endif()
 include_directories(.)
 

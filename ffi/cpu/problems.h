@@ -17,6 +17,10 @@ struct Element {
   int bits, mantissa_bits, bias;
   Encoding encoding;
 
+  bool operator==(const Element& e) const {
+    return bits == e.bits && mantissa_bits == e.mantissa_bits && bias == e.bias &&
+           encoding == e.encoding;
+  }
   bool has_nan() const { return encoding != Encoding::kFinite && encoding != Encoding::kInteger; }
   int sign_bit() const { return 1 << (bits - 1); }
   int max_code() const {
@@ -40,6 +44,7 @@ constexpr Element kF32{32, 23, 127, Encoding::kIeee};
 constexpr Element kBf16{16, 7, 127, Encoding::kIeee};
 constexpr Element kF16{16, 10, 15, Encoding::kIeee};
 constexpr Element kE4M3{8, 3, 7, Encoding::kFn};
+constexpr Element kE2M1{4, 1, 1, Encoding::kFinite};
 
 // The order is that of jax_mx.formats.SCALE_RULES.
 enum class ScaleType { kE8M0, kE4M3, kF32 };

@@ -61,6 +61,7 @@ def test_block_conversions_match_the_oracle(driver, format):
         (cases.hard_blocks(format, cases.BF16).T, {"axis": 0}),
         (cases.normal((3, 4500), cases.F16), {"axis": -1, "key": cases.KEY}),
         (cases.normal((2, 301, 277)), {"axis": 1, "key": cases.KEY}),
+        (cases.normal((2, 301, 1043)), {"axis": 1}),
         (cases.normal((2, 37, 75)), {"axis": -1, "block_rows": 16}),
         (cases.normal((1, 1)), {"axis": -1}),
     ]

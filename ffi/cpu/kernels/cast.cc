@@ -40,6 +40,7 @@ bool Encode(const Encoder encoder, const float* x, const uint32_t* random, int64
   I largest = {};
   for (int64_t i = 0; i < count; i += kQuad) {
     MX_UNROLL for (int j = 0; j < kQuad; j += 16) Prefetch(upcoming, (i + j) * (source_bits / 8));
+    Prefetch(codes, i + kTile);
     F values[4];
     MX_UNROLL for (int j = 0; j < 4; ++j) {
       values[j] = Load<F>(x + i + j * kLanes);
@@ -79,12 +80,15 @@ void CastRange(const CastProblem& p, int64_t first, int64_t last) {
     }
     if (p.noise.seeds) RandomBits(p.noise, start, count, b.random);
     const void* upcoming = static_cast<uint8_t*>(p.x.data) + (start + count) * source_bits / 8;
+    // A whole tile is whole quads, so its codes can go straight to a narrow result.
+    uint8_t* result = p.y.element.bits <= 8 ? static_cast<uint8_t*>(p.y.data) + start : nullptr;
+    uint8_t* codes = result && count == kTile ? result : b.codes;
     const auto encode = p.noise.seeds ? Encode<true> : Encode<false>;
-    if (encode(encoder, x, b.random, count, upcoming, source_bits, b.codes)) {
-      MendNonFinite(encoder, x, count, b.codes);
+    if (encode(encoder, x, b.random, count, upcoming, source_bits, codes)) {
+      MendNonFinite(encoder, x, count, codes);
     }
-    if (p.y.element.bits <= 8) {
-      std::memcpy(static_cast<uint8_t*>(p.y.data) + start, b.codes, count);
+    if (result) {
+      if (codes != result) std::memcpy(result, codes, count);
     } else {
       ReadDense({b.codes, p.target}, 0, count, b.values);
       WriteDense(b.values, count, p.y, start);

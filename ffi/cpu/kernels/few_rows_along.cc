@@ -96,6 +96,37 @@ void NibbleKernel(const Pair& w, const float* x, int64_t depth, const void* tabl
 }
 #endif
 
+// The same for two runs of floats, which zeros follow up to a whole chunk.
+template <int kRows>
+void FloatKernel(const float* const* w, const float* x, int64_t depth, int64_t count,
+                 float (*sums)[kGroup]) {
+  constexpr int kChains = Min(kGroup / kRows, kChunkVectors);  // To hide the additions' latency.
+  F total[2][kRows][kChains] = {};
+  for (int64_t k = 0; k < count; k += kChunk) {
+    MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) {
+      const int64_t at = k + j * kLanes;
+      F weights[2];
+      MX_UNROLL for (int i = 0; i < 2; ++i) {
+        if (j * kLanes % 16 == 0) Prefetch(w[i], at * sizeof(float) + kPrefetchBytes);
+        KeepInRegister(weights[i] = Load<F>(w[i] + at));
+      }
+      MX_UNROLL for (int m = 0; m < kRows; ++m) {
+        F row = Load<F>(x + m * depth + at);
+        KeepInRegister(row);
+        MX_UNROLL for (int i = 0; i < 2; ++i) {
+          total[i][m][j % kChains] = Fma(weights[i], row, total[i][m][j % kChains]);
+        }
+      }
+    }
+  }
+  MX_UNROLL for (int i = 0; i < 2; ++i) {
+    MX_UNROLL for (int m = 0; m < kRows; ++m) {
+      MX_UNROLL for (int c = 1; c < kChains; ++c) total[i][m][0] += total[i][m][c];
+      sums[i][m] = Sum(total[i][m][0]);
+    }
+  }
+}
+
 class Gemv {
  public:
   explicit Gemv(const Product& p)
@@ -130,12 +161,12 @@ class Gemv {
       fast_end = Max(first, Min(last, q.rows - unsafe - w_.stored_row(0)));
       FastRows(first, fast_end);
     }
-    for (int64_t row = fast_end; row < last; ++row) ExactRow(row);
+    const int64_t half = CeilDiv(last - fast_end, 2);
+    for (int64_t i = 0; i < half; ++i) ExactPair(fast_end + i, last - half + i);
   }
 
  private:
   void ChooseKernel(const Format& format) {
-    group_ = rows_ <= 2 ? rows_ : kGroup;
     table_ = w_.reader->table().values;
     WithConstant<16, 32>(Granule(format), [&](auto granule) {
       WithConstant<1, 2, kGroup>(group_, [&](auto rows) {
@@ -204,42 +235,44 @@ class Gemv {
           }
         }
         for (int i = 0; i < 2; ++i) {
-          if (!finite[i]) ExactRow(starts[i] + done + r);
+          if (!finite[i]) ExactPair(starts[i] + done + r, starts[i] + done + r);
         }
       }
     }
   }
 
-  void ExactRow(int64_t row) const {
+  // Rows `first` and `second`, which may be the same one, from their exact values.
+  void ExactPair(int64_t first, int64_t second) const {
     constexpr int64_t kSpan = 1024;
-    alignas(64) float weights[kSpan + kChunk];
-    F total[kFewRows] = {};
+    alignas(64) float buffers[2][kSpan + kChunk];
+    const int64_t rows[2] = {first, second};
+    float totals[2][kFewRows] = {};
     for (int64_t k = 0; k < p_.depth(); k += kSpan) {
       const int64_t count = Min(kSpan, p_.depth() - k);
-      w_.Read(row, 1, k, count, weights, 0);
-      std::memset(weights + count, 0, kChunk * sizeof(float));
-      for (int64_t m = 0; m < rows_; ++m) {
-        const float* x = exact_x_ + m * depth_ + k;
-        F sum[kChunkVectors] = {};
-        for (int64_t i = 0; i < count; i += kChunk) {
-          MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) {
-            sum[j] = Fma(Load<F>(weights + i + j * kLanes), Load<F>(x + i + j * kLanes), sum[j]);
+      const float* w[2];
+      for (int i = 0; i < 2; ++i) w[i] = w_.ViewRow(rows[i], k, count, buffers[i]);
+      WithConstant<1, 2, kGroup>(group_, [&](auto group) {
+        for (int64_t m = 0; m < rows_; m += group) {
+          float sums[2][kGroup];
+          FloatKernel<group>(w, exact_x_ + m * depth_ + k, depth_, count, sums);
+          for (int i = 0; i < 2; ++i) {
+            for (int j = 0; j < group; ++j) totals[i][m + j] += sums[i][j];
           }
         }
-        MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) total[m] += sum[j];
-      }
+      });
     }
-    for (int64_t m = 0; m < rows_; ++m) p_.at(row, m) = Sum(total[m]);
+    for (int i = 0; i < 2; ++i) {
+      for (int64_t m = 0; m < rows_; ++m) p_.at(rows[i], m) = totals[i][m];
+    }
   }
 
   const Product& p_;
   const Matrix& w_;
-  const int64_t rows_, depth_;
+  const int64_t rows_, depth_, group_ = rows_ <= 2 ? rows_ : kGroup;
   Scratch copy_;
   float *exact_x_, *fast_x_;
 
   PairKernel kernel_ = nullptr;  // Null if every row takes the exact loop.
-  int64_t group_ = 1;
   const void* table_ = nullptr;
   bool permuted_ = false;
   float x_gain_ = 1;

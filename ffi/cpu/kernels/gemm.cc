@@ -28,14 +28,19 @@ void RegisterTile(const float* w, int64_t w_stride, const float* x, int64_t dept
   constexpr int64_t kDepthStep = kLayout == kAcross ? kAcrossStride : 1;
   F total[kGemmRows][kVectors] = {};
   MX_UNROLL for (int r = 0; r < kGemmRows; ++r) Prefetch(sums, r * stride * sizeof(float));
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
+  const auto step = [&](int k) __attribute__((always_inline)) {
     F lanes[kVectors];
     MX_UNROLL for (int v = 0; v < kVectors; ++v) lanes[v] = Load<F>(x + k * kPanel + v * kLanes);
     MX_UNROLL for (int r = 0; r < kGemmRows; ++r) {
       const F weight = Splat(w[r * row_step + k * kDepthStep]);
       MX_UNROLL for (int v = 0; v < kVectors; ++v) total[r][v] = Fma(weight, lanes[v], total[r][v]);
     }
+  };
+  constexpr int kUnroll = kLayout == kInPlace ? 4 : 8;  // Run-time strides cost registers.
+  for (; depth >= kUnroll; depth -= kUnroll, x += kUnroll * kPanel, w += kUnroll * kDepthStep) {
+    MX_UNROLL for (int k = 0; k < kUnroll; ++k) step(k);
   }
+  for (int k = 0; k < depth; ++k) step(k);
   MX_UNROLL for (int r = 0; r < kGemmRows; ++r) {
     MX_UNROLL for (int v = 0; v < kVectors; ++v) {
       float* sum = sums + r * stride + v * kLanes;

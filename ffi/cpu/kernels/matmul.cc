@@ -12,15 +12,13 @@ constexpr int64_t kSlabRows = 512;
 
 // Packed weights are streamed, unless they are so few that the dense side is the larger job.
 bool StreamsFirst(const Factor& a, const Factor& b) {
-  const auto claim = [](const Factor& f) { return std::pair(f.is_packed && f.rows >= 48, f.rows); };
+  const auto claim = [](const Factor& f) { return f.rows * (f.is_packed && f.rows >= 48 ? 2 : 1); };
   return claim(a) > claim(b) || (claim(a) == claim(b) && !b.is_packed);
 }
 
 void Multiply(const Product& whole, const Executor& executor) {
   const int64_t rows = whole.resident.rows;
-  // Only packed rows along the depth have a loop that is still ahead at kFewRows.
-  const bool fused = whole.streamed.reader && !whole.streamed.across();
-  if (rows <= (fused ? kFewRows : kFewRows / 2)) {
+  if (rows <= (whole.streamed.across() ? kFewRows / 2 : kFewRows)) {
     return (whole.streamed.across() ? FewRowsAcross : FewRowsAlong)(whole, executor);
   }
   const int64_t slab_rows = RoundUp(CeilDiv(rows, CeilDiv(rows, kSlabRows)), kChunk);

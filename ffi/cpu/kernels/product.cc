@@ -44,6 +44,15 @@ void Matrix::ReadRows(int64_t row, int64_t rows, int64_t k, int64_t count, float
   }
 }
 
+const float* Matrix::ViewRow(int64_t row, int64_t k, int64_t count, float* buffer) const {
+  if (!reader && factor->dense.element.bits == 32 && count % kChunk == 0) {
+    return static_cast<const float*>(factor->dense.data) + stored_row(row) * depth + k;
+  }
+  Read(row, 1, k, count, buffer, 0);
+  std::memset(buffer + count, 0, kChunk * sizeof(float));
+  return buffer;
+}
+
 void Matrix::Prefetch(int64_t row, int64_t count_rows, int64_t k, int64_t count) const {
   if (row >= rows || k >= depth) return;
   const StoredRegion s = Locate(*this, row, Min(count_rows, rows - row), k, Min(count, depth - k));

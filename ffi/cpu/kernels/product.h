@@ -30,6 +30,9 @@ struct Matrix {
   void ReadRows(int64_t row, int64_t rows, int64_t k, int64_t count, float* to,
                 int64_t stride) const;
 
+  // Unless `across`, one such run with zeros after it: in `buffer`, or where it is if that will do.
+  const float* ViewRow(int64_t row, int64_t k, int64_t count, float* buffer) const;
+
   // Starts loading what Read would, as far as it lies within the matrix.
   void Prefetch(int64_t row, int64_t rows, int64_t k, int64_t count) const;
 };

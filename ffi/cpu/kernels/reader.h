@@ -30,6 +30,7 @@ class PackedReader {
 
   template <class Decoder, int kGranule>
   static void ReadRegion(const PackedReader&, const Packed&, Region, float* to, int64_t stride);
+  static void ReadMxfp4(const PackedReader&, const Packed&, Region, float* to, int64_t stride);
 
   ValueTable table_;
   int64_t granules_per_block_;

@@ -3,6 +3,8 @@
 
 #include "simd/x86.h"
 
+#define MX_HAS_BF16_LOOKUP
+
 namespace mx::MX_ISA {
 
 constexpr int kGemmRows = 6;
@@ -93,6 +95,23 @@ class NibbleTable {
  private:
   __m256i table_;
 };
+
+MX_INLINE void LookUpBf16(const uint8_t* chunk, const uint8_t (&table)[2][16], F* out) {
+  const auto twice = [](const uint8_t* p) { return _mm256_broadcastsi128_si256(Load<__m128i>(p)); };
+  // Each 16-bit lane gets the codes of one lane of two results, and then drops the other nibbles.
+  const UB bytes = {0, 4, 0, 4, 1, 5, 1, 5, 8,  12, 8,  12, 9,  13, 9,  13,
+                    2, 6, 2, 6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15};
+  const UH pairs = UH(_mm256_shuffle_epi8(twice(chunk), __m256i(bytes)));
+  const __m256i codes =
+      __m256i(UH(_mm256_blend_epi16(__m256i(pairs), __m256i(pairs >> 4), 0xaa)) & 0x0f0f);
+  const __m256i low = _mm256_shuffle_epi8(twice(table[0]), codes);
+  const __m256i high = _mm256_shuffle_epi8(twice(table[1]), codes);
+  const U halves[2] = {U(_mm256_unpacklo_epi8(low, high)), U(_mm256_unpackhi_epi8(low, high))};
+  MX_UNROLL for (int i = 0; i < 2; ++i) {
+    out[2 * i] = F(halves[i] << 16);
+    out[2 * i + 1] = F(halves[i] & 0xffff0000);
+  }
+}
 
 template <int kTimes>
 MX_INLINE F RepeatLanes(const float* from) {

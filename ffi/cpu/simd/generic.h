@@ -30,7 +30,7 @@ MX_INLINE H Narrow(I a, I b) {
 
 template <int16_t kLowest>
 MX_INLINE UH NarrowFrom(H a, H b) {
-  const auto clamp = [](H v) { return UH(Min(Max(v, H{} + kLowest), H{} + (kLowest + 255))); };
+  const auto clamp = [](H v) { return UH(Min(Max(v, H{} + kLowest), H{} + kLowest + 255)); };
   return (clamp(a) & 0xff) | clamp(b) << 8;
 }
 

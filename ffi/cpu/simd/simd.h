@@ -24,7 +24,8 @@
 // With MX_HAS_BYTE_DOT:
 //   NibbleTable::Split          the values of the low and the high nibble of each byte
 //   DotPairs(u, s)              unsigned times signed bytes, adjacent products added in int16
-//   KeepInRegister(v)           stops the compiler from regrouping a sum or repeating a load
+// With MX_HAS_BF16_LOOKUP:
+//   LookUpBf16(p, table, out)   a chunk of 4-bit codes, from their bf16 values' low and high bytes
 #pragma once
 
 #if MX_LANES == 16

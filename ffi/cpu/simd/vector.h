@@ -50,7 +50,7 @@ MX_INLINE I Splat(int32_t value) { return value + I{}; }
 MX_INLINE int32_t BitsOf(float value) { return Load<int32_t>(&value); }
 
 template <class V>
-MX_INLINE V Min(V a, V b) {
+constexpr MX_INLINE V Min(V a, V b) {
   return a < b ? a : b;
 }
 
@@ -66,8 +66,17 @@ MX_INLINE I Magnitude(F value) { return I(value) & kMagnitudeMask; }
 template <int kLocality = 3>
 MX_INLINE void Prefetch(const void* base, int64_t offset) {
   // The address may lie outside the array, so it is not formed as a pointer into it.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, kLocality);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     kLocality);
   asm volatile("");  // Without this, GCC removes a function that only prefetches.
+}
+
+// Stops the compiler from regrouping a sum, or from repeating a load as an operand in memory.
+template <class V>
+MX_INLINE void KeepInRegister([[maybe_unused]] V& value) {
+#if defined(__x86_64__) && !defined(MX_MODEL_AVX512)
+  asm("" : "+v"(value));
+#endif
 }
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }

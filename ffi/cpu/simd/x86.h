@@ -20,13 +20,6 @@ MX_INLINE float Sum8(__m256 v) {
   return _mm_cvtss_f32(_mm_add_ss(sum, _mm_movehdup_ps(sum)));
 }
 
-template <class V>
-MX_INLINE void KeepInRegister([[maybe_unused]] V& value) {
-#ifndef MX_MODEL_AVX512
-  asm("" : "+v"(value));
-#endif
-}
-
 // The 16 bytes of a chunk that hold element `element`.
 template <int kBits>
 MX_INLINE __m128i LoadWindow(const uint8_t* chunk, int element) {
