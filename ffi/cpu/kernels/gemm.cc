@@ -10,7 +10,9 @@ namespace {
 
 constexpr int kPanel = 2 * kLanes;   // Resident rows per register tile.
 constexpr int64_t kBlockRows = 256;  // Resident rows per task.
-constexpr int64_t kTaskRows = 192;   // The most streamed rows per task.
+// The most streamed rows per task. Every task loads its resident rows from memory again, so with
+// many of those it takes more, unless it has to hold them all decoded.
+constexpr int64_t kTaskRows = 192, kLongTaskRows = 768;
 constexpr int64_t kMinDepth = 256, kMaxDepth = 768;
 constexpr int64_t kMaxKeptFloats = 1 << 20;
 // The odd number of cache lines spreads the rows of a decoded buffer over the cache's sets.
@@ -80,12 +82,12 @@ void CopyRows(const Matrix& m, const Panels& panels, int64_t row, int64_t k) {
 void RunTask(const Product& p, const Panels& panels, int64_t row, int64_t rows, int64_t column,
              int64_t columns) {
   const Matrix& w = p.streamed;
-  const int64_t stride = RoundUp(columns, kPanel) | 16;
+  const int64_t stride = RoundUp(columns, kPanel) | 16, size = RoundUp(rows, kGemmRows) * stride;
   // Against a few panels, copying f32 values would cost as much as multiplying them.
   const bool in_place = !w.reader && w.factor->dense.element.bits == 32 && columns <= 2 * kPanel;
   thread_local Scratch scratch;
-  float* sums = scratch.Get<float>(kTaskRows * stride + kMinDepth * kAcrossStride);
-  float* decoded = sums + kTaskRows * stride;
+  float* sums = scratch.Get<float>(size + kMinDepth * kAcrossStride);
+  float* decoded = sums + size;
   for (int64_t k = 0; k < p.depth(); k += panels.block_depth) {
     const int64_t depth = Min(panels.block_depth, p.depth() - k);
     if (w.across()) w.Read(row, rows, k, depth, decoded, kAcrossStride);
@@ -148,9 +150,10 @@ void Gemm(const Product& p, const Executor& pool) {
 
   // Several tasks per thread even out the finish. Across, a task starts at a whole chunk.
   const int64_t blocks = CeilDiv(columns, task_columns);
-  const int64_t bands = RoundUp(
-      Max(CeilDiv(rows, kTaskRows), CeilDiv(2 * executor.threads, blocks)), executor.threads);
-  const int64_t task_rows = Min(kTaskRows, RoundUp(CeilDiv(rows, bands), across ? 96 : kGemmRows));
+  const int64_t most = across || columns <= 64 ? kTaskRows : kLongTaskRows;
+  const int64_t bands =
+      RoundUp(Max(CeilDiv(rows, most), CeilDiv(2 * executor.threads, blocks)), executor.threads);
+  const int64_t task_rows = Min(most, RoundUp(CeilDiv(rows, bands), across ? 96 : kGemmRows));
   const int64_t tasks_down = CeilDiv(rows, task_rows);
   ParallelFor(executor, tasks_down * blocks, [&](int64_t task) {
     const int64_t row = task % tasks_down * task_rows, column = task / tasks_down * task_columns;
