@@ -4,8 +4,13 @@ set(kernel_sources
     quantize quantize_columns reader table tiling)
 list(TRANSFORM kernel_sources REPLACE "(.+)" "kernels/\\1.cc")
 
+# The test builds change these, to save time.
+set(MX_OPTIMIZE -O2 -ftree-vectorize CACHE STRING "Optimization flags")
+option(MX_HAS_AVX512 "On x86-64, compile the AVX-512 kernels" ON)
+
 # Results must not depend on whether the compiler chooses to fuse a multiply and an add.
-add_compile_options(-O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi)
+add_compile_options(${MX_OPTIMIZE} -ffp-contract=off -fno-math-errno -fno-strict-aliasing
+                    -Wall -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # GCC 12 warns about its own AVX-512 header.
   add_compile_options(-Wno-maybe-uninitialized -Wno-uninitialized)
 endif()
@@ -28,10 +33,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 8 ${avx2_flags})
   if(MX_AVX512_MODEL_DIR)
     # For tests on a CPU without AVX-512: that folder's header supplies the intrinsics.
-    add_kernels(avx512 16 ${avx2_flags} -O1 -DMX_MODEL_AVX512 -I${MX_AVX512_MODEL_DIR})
+    add_kernels(avx512 16 ${avx2_flags} -DMX_MODEL_AVX512 -I${MX_AVX512_MODEL_DIR})
     target_compile_definitions(mx_common PRIVATE MX_MODEL_AVX512)
-  else()
+  elseif(MX_HAS_AVX512)
     add_kernels(avx512 16 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  else()
+    target_compile_definitions(mx_common PRIVATE MX_WITHOUT_AVX512)
   endif()
 endif()
 

@@ -24,8 +24,10 @@ Isa BestIsa() {
 const Kernels& KernelsUpTo([[maybe_unused]] Isa cap) {
 #if defined(__x86_64__)
   const Isa isa = std::min(cap, BestIsa());
+#ifndef MX_WITHOUT_AVX512
   if (isa == Isa::kAvx512) return kernels_avx512;
-  if (isa == Isa::kAvx2) return kernels_avx2;
+#endif
+  if (isa >= Isa::kAvx2) return kernels_avx2;
 #endif
   return kernels_baseline;
 }

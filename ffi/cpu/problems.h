@@ -48,6 +48,7 @@ constexpr Element kE2M1{4, 1, 1, Encoding::kFinite};
 
 // The order is that of jax_mx.formats.SCALE_RULES.
 enum class ScaleType { kE8M0, kE4M3, kF32 };
+// The order is that of SCALE_RULE_ORDER in lowering_rules/cpu/library.py.
 enum class ScaleRule { kFloor, kCeil, kRceil, kEven, kMse, kNearest };
 
 struct Format {

@@ -18,9 +18,6 @@ from jax_mx.primitives.checks import is_wide
 from jax_mx.primitives.noise import Strides
 from jax_mx.primitives.packing import Packing, from_stored, to_stored
 
-# The order of mx::ScaleRule.
-_SCALE_RULES = ("floor", "ceil", "rceil", "even", "mse", "nearest")
-
 
 def _counter(shape: Sequence[int], strides: Sequence[int] | None, last_operand: Any) -> list[int]:
     """The counter's index map, over the axes that one seed serves."""
@@ -122,7 +119,7 @@ def _quantize(
         backend,
         format=library.format_fields(format),
         axis=axis % x.ndim,
-        rule=_SCALE_RULES.index(scale_rule),
+        rule=library.SCALE_RULE_ORDER.index(scale_rule),
         block_rows=block_rows,
         counter=_counter(
             to_stored(x.shape, axis), strides and to_stored(strides, axis), operands[-1]

@@ -16,6 +16,9 @@ from jax_mx.lowering_rules import native
 
 _HANDLERS = ("cast", "quantize", "dequantize", "largest", "matmul")
 
+# The order of mx::ScaleRule.
+SCALE_RULE_ORDER = ("floor", "ceil", "rceil", "even", "mse", "nearest")
+
 
 @functools.cache
 def load() -> ctypes.CDLL | OSError:

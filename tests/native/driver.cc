@@ -1,9 +1,11 @@
-// Runs the CPU kernels without XLA. Requests come on standard input, as driver.py writes them:
-// 64-bit integers, and arrays as their size in bytes and then the bytes. Results go to standard
-// output. Every array is an allocation of exactly its size, so a sanitizer sees any overrun.
+// Runs the CPU kernels without XLA. Requests come on standard input, as native_driver.py writes
+// them: 64-bit integers, and arrays as their size in bytes and then the bytes. Results go to
+// standard output. Every array is an allocation of exactly its size, so a sanitizer sees any
+// overrun.
 #include <cstdio>
 #include <cstdlib>
 #include <list>
+#include <numeric>
 #include <thread>
 
 #include "isa.h"
@@ -41,6 +43,14 @@ Element ReadElement() {
 }
 Dense DenseInput() { return {Input(), ReadElement()}; }
 
+// The f32 values whose bits count up from a given number. Piping them would take longer than a
+// cast.
+Dense CountingInput(int64_t count) {
+  auto* bits = reinterpret_cast<uint32_t*>(arrays.emplace_back(4 * count).data());
+  std::iota(bits, bits + count, static_cast<uint32_t>(Integer()));
+  return {bits, kF32};
+}
+
 Dense DenseOutput(int64_t count) {
   const Element element = ReadElement();
   return {Output(count * ((element.bits + 7) / 8)), element};
@@ -72,12 +82,13 @@ Factor ReadFactor() {
 }
 
 void Serve(const Kernels& kernels, const Executor& executor) {
-  enum { kCast, kQuantize, kDequantize, kLargest, kMatmul };
+  enum { kCast, kQuantize, kDequantize, kLargest, kMatmul, kCountingCast };
   const int64_t request = Integer();
-  if (request == kCast) {
+  if (request == kCast || request == kCountingCast) {
     const int64_t count = Integer();
-    kernels.cast({DenseInput(), DenseOutput(count), count, Input<float>(), ReadIndexMap(),
-                  Integer() != 0, ReadElement(), Integer() != 0, Integer() != 0, ReadNoise()},
+    const Dense x = request == kCast ? DenseInput() : CountingInput(count);
+    kernels.cast({x, DenseOutput(count), count, Input<float>(), ReadIndexMap(), Integer() != 0,
+                  ReadElement(), Integer() != 0, Integer() != 0, ReadNoise()},
                  executor);
   } else if (request == kQuantize) {
     QuantizeProblem p{DenseInput(), Integer(), ReadPacked(), ScaleRule(Integer()),

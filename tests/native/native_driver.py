@@ -1,5 +1,6 @@
 """Builds driver.cc in several ways, and talks to it."""
 
+import contextlib
 import math
 import platform
 import shutil
@@ -11,11 +12,17 @@ import numpy as np
 import oracle
 import pytest
 
+from jax_mx.backend import CPU_ISAS
 from jax_mx.formats import ELEMENTS, float_element
-from jax_mx.lowering_rules.cpu.library import element_fields, format_fields, index_map
+from jax_mx.lowering_rules.cpu import available_isas
+from jax_mx.lowering_rules.cpu.library import (
+    SCALE_RULE_ORDER,
+    element_fields,
+    format_fields,
+    index_map,
+)
 
 HERE = Path(__file__).parent
-RULES = ("floor", "ceil", "rceil", "even", "mse", "nearest")
 
 
 class Build(NamedTuple):
@@ -25,7 +32,9 @@ class Build(NamedTuple):
 
 
 def _sanitized(checks):
-    return Build((f"-DCMAKE_CXX_FLAGS=-fsanitize={checks} -fno-sanitize-recover=all",))
+    flags = f"-fsanitize={checks} -fno-sanitize-recover=all -fno-omit-frame-pointer"
+    options = (f"-DCMAKE_CXX_FLAGS={flags}", "-DMX_OPTIMIZE=-O1")
+    return Build((*options, f"-DMX_HAS_AVX512={'avx512' in available_isas()}"))
 
 
 BUILDS = {
@@ -39,13 +48,17 @@ BUILDS = {
         needs=("aarch64-linux-gnu-g++", "qemu-aarch64"),
         launcher=("qemu-aarch64",),
     ),
-    "avx512_model": Build((f"-DMX_AVX512_MODEL_DIR={HERE}",), needs=("/usr/include/simde",)),
+    "avx512_model": Build(
+        (f"-DMX_AVX512_MODEL_DIR={HERE}", "-DMX_OPTIMIZE=-O1"), needs=("/usr/include/simde",)
+    ),
     "address": _sanitized("address,undefined"),
+    "thread": _sanitized("thread"),
 }
 
 
-def build(name):
-    """The command that runs a build. Its folder is kept, so that a second run is quick."""
+@contextlib.contextmanager
+def running(name, isa):
+    """A `Driver` of that build, whose folder is kept so that a second run is quick."""
     options, needs, launcher = BUILDS[name]
     if platform.machine() != "x86_64":
         pytest.skip("these builds are made on x86-64")
@@ -55,7 +68,10 @@ def build(name):
     folder = HERE.parents[1] / "build" / f"driver-{name}"
     subprocess.run(["cmake", "-S", HERE, "-B", folder, *options], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
-    return [*launcher, folder / "kernels" / "driver"]
+    command = [*launcher, folder / "kernels" / "driver", str(CPU_ISAS.index(isa))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield Driver(process)
+    assert process.returncode == 0  # ThreadSanitizer and the leak check report at the exit.
 
 
 def _dense(x):
@@ -96,20 +112,26 @@ class Driver:
         return arrays
 
     def cast(self, x, dtype, *, element=None, scale=None, divide=False, saturate=True, key=None):
-        """`scale` has one value for each equal run of the vector `x`."""
-        count = 1 if scale is None else scale.size
+        """`scale` has one value for each equal run of the vector `x`, which may be a `range` of
+        f32 bit patterns."""
+        size, count = len(x), 1 if scale is None else scale.size
         target = ELEMENTS[element] if element else float_element(dtype)
-        fields = [0, x.size, *_dense(x), *element_fields(float_element(dtype))]
-        fields += [scale, *_map([(count, 1), (x.size // count, 0)]), divide]
-        fields += [*element_fields(target), saturate, False, *_noise(key, x.shape)]
-        return self._call(fields, (x.shape, dtype))[0]
+        fields = [5, size, x.start] if isinstance(x, range) else [0, size, *_dense(x)]
+        fields += element_fields(float_element(dtype))
+        fields += [scale, *_map([(count, 1), (size // count, 0)]), divide]
+        fields += [*element_fields(target), saturate, False, *_noise(key, (size,))]
+        return self._call(fields, ((size,), dtype))[0]
 
     def quantize(self, x, format, like, *, axis, scale_rule=None, block_rows=1, key=None):
         """The fake-quantized values, and leaves with the shapes and tensor scale of `like`."""
         rows = like.data.shape[:-1]
         fields = [1, *_dense(x), math.prod(x.shape[axis:][1:])]
         fields += _packed((None, None, like.tensor_scale), format, math.prod(rows), x.shape[axis])
-        fields += [RULES.index(scale_rule or "floor"), min(block_rows, rows[-1]), rows[-1]]
+        fields += [
+            SCALE_RULE_ORDER.index(scale_rule or "floor"),
+            min(block_rows, rows[-1]),
+            rows[-1],
+        ]
         fields += _noise(key, x.shape, axis)
         fake, *leaves = self._call(fields, *((a.shape, a.dtype) for a in (x, *like[:2])))
         return fake, oracle.Quantized(*leaves, like.tensor_scale)

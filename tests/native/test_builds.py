@@ -1,7 +1,6 @@
 """The kernels in builds that JAX cannot load: for Arm, with modelled AVX-512, and sanitized."""
 
 import itertools
-import subprocess
 
 import cases
 import native_driver
@@ -11,7 +10,6 @@ import pytest
 from harness import assert_is_product, assert_same_bits, assert_same_leaves
 
 import jax_mx as mx
-from jax_mx.backend import CPU_ISAS
 from jax_mx.lowering_rules.cpu import available_isas
 
 pytestmark = pytest.mark.xdist_group("native-builds")
@@ -19,17 +17,15 @@ pytestmark = pytest.mark.xdist_group("native-builds")
 TARGETS = [
     ("arm", "baseline"),
     pytest.param(("avx512_model", "avx512"), marks=pytest.mark.slow),
-    *(pytest.param(("address", isa), marks=pytest.mark.slow) for isa in available_isas()),
+    *(("address", isa) for isa in available_isas()),
+    *(pytest.param(("thread", isa), marks=pytest.mark.slow) for isa in available_isas()[-1:]),
 ]
 
 
 @pytest.fixture(scope="module", params=TARGETS, ids="-".join)
 def driver(request):
-    name, isa = request.param
-    command = [*native_driver.build(name), str(CPU_ISAS.index(isa))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        yield native_driver.Driver(process)
-    assert process.returncode == 0
+    with native_driver.running(*request.param) as driver:
+        yield driver
 
 
 @pytest.mark.parametrize("element", cases.FLOAT_ELEMENTS)
@@ -86,7 +82,12 @@ def test_the_largest_magnitude_ignores_what_is_not_finite(driver, size):
 @pytest.mark.parametrize("format", cases.FORMATS, ids=str)
 def test_every_matmul_kernel_matches_float64(driver, format):
     shapes = [(1, 67, 1100), (2, 5, 8), (3, 50, 129), (7, 49, 257), (9, 201, 31), (37, 53, 1061)]
-    shapes += [(530, 50, 40)] if format in (mx.mxfp4, mx.mxfp8) else []
+    # Long enough for several slabs, tasks and threads on either side.
+    shapes += (
+        [(530, 50, 40), (3, 900, 1024), (700, 7, 1056), (70, 811, 300)]
+        if format in (mx.mxfp4, mx.mxfp8)
+        else []
+    )
     sides = [
         (None, False, False),
         (None, False, True),
