@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -12,25 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_mx.array import MXArray
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, ambiguous or unsupported, or a layout cannot hold a tensor."""
-
-
-def problem(where: object, name: str | None, cause: str) -> CheckpointError:
-    """An error that names the file and the tensor. `repr` keeps control characters inert."""
-    return CheckpointError(f"{where}: {cause}" if name is None else f"{where}: {name!r} {cause}")
-
-
-def require(package: str) -> Any:
-    """Import an optional dependency."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise ImportError(
-            f"This needs the package {package}. Install jax-mx with its `checkpoints` extra."
-        ) from error
+from jax_mx.checkpoints.errors import problem
 
 
 @dataclasses.dataclass(frozen=True)

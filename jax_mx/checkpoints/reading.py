@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from jax_mx.checkpoints import layouts, sources
+from jax_mx.checkpoints import documents, layouts, sources
 from jax_mx.checkpoints.containers import gguf
+from jax_mx.checkpoints.errors import CheckpointError, problem
 from jax_mx.checkpoints.layouts import LAYOUTS, Layout, dense, native
-from jax_mx.checkpoints.model import Checkpoint, CheckpointError, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Stored
 
 
 def _candidates(stored: Stored, suffix: str) -> list[Layout]:
@@ -61,13 +62,17 @@ def _recognise(stored: Stored, suffix: str) -> Layout:
     return LAYOUTS[first]
 
 
-def _transposed(stored: Stored) -> list[str]:
+def _transposed(stored: Stored, checkpoint: Checkpoint) -> list[str]:
     if (value := stored.metadata.get(sources.TRANSPOSED)) is None:
         return []
     text = value if isinstance(value, str) else gguf.text(value)
-    names = sources.parse_object(stored.where, text).get("names")
+    names = documents.parse(stored.where, text, sources.TRANSPOSED).get("names")
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise problem(stored.where, None, f"its {sources.TRANSPOSED!r} metadata lists no names.")
+    for name in names:
+        # Read as dense, a file shows only the parts of its weights.
+        if name not in checkpoint.tensors and checkpoint.packed:
+            raise problem(stored.where, name, "is listed as transposed, but is missing.")
     return names
 
 
@@ -82,12 +87,13 @@ def open_checkpoint(source: str | os.PathLike[str], layout: str | None = None) -
     if native.KEY in stored.metadata and chosen is not native.LAYOUT:
         raise problem(stored.where, None, f"has the jax-mx layout, not {chosen.name}.")
     ours = (native.KEY, sources.TRANSPOSED)
+    checkpoint = chosen.read(stored)
     return dataclasses.replace(
-        chosen.read(stored),
+        checkpoint,
         layout=chosen.name,
         metadata={key: value for key, value in stored.metadata.items() if key not in ours},
         config=config,
         files=tuple(files),
-        transposed=_transposed(stored),
+        transposed=_transposed(stored, checkpoint),
         quantization=stored.quantization,
     )

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jax_mx.array import MXArray
-from jax_mx.checkpoints.model import Checkpoint, problem
+from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.models import RotatedArray
 from jax_mx.training import Hadamard
 
@@ -40,7 +41,8 @@ def check_record(where: object, name: str, entry: Any, q: MXArray | None) -> Non
     fields = entry if isinstance(entry, dict) else {}
     size, seed, length = (fields.get(key, "") for key in ("size", "seed", "length"))
     _check_size(where, name, size)
-    valid = len(fields) == 3 and type(length) is int and (seed is None or type(seed) is int)
+    seeds = seed is None or (type(seed) is int and -(2**63) <= seed < 2**63)
+    valid = len(fields) == 3 and type(length) is int and seeds
     if not valid or q is None or length < 0 or length + -length % size != q.shape[q.axis]:
         raise problem(where, name, f"does not match its rotation: {entry!r}.")
 

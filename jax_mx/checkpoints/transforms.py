@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from jax_mx.array import MXArray, quantize
-from jax_mx.checkpoints.model import Checkpoint, Lazy, problem
+from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy
 from jax_mx.formats import Format
 
 _quantize = jax.jit(quantize, static_argnames=("format", "axis", "scale_rule"))

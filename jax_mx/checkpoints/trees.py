@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_mx.array import MXArray
+from jax_mx.array import MXArray, packing_of
 from jax_mx.checkpoints import rotations
-from jax_mx.checkpoints.model import Checkpoint, Lazy, problem
+from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy
 from jax_mx.checkpoints.reading import open_checkpoint
 from jax_mx.checkpoints.writing import choose_layout, write_checkpoint
 from jax_mx.models import RotatedArray
@@ -43,7 +44,7 @@ def _flatten(where: object, tree: Any) -> Checkpoint:
         if isinstance(leaf, RotatedArray):
             checkpoint.rotated_arrays[name], leaf = rotations.record(leaf), leaf.packed
         if isinstance(leaf, MXArray):
-            leaf.packing(f"save: {name!r}")
+            packing_of(f"save: {name!r}", leaf)
         checkpoint.tensors[name] = jax.tree.map(lambda x, name=name: _lazy(name, x), leaf)
     return checkpoint
 

@@ -6,7 +6,8 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from jax_mx.checkpoints.model import Checkpoint, problem
+from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.primitives import checks
 
 # Matrices that are looked up or added rather than multiplied, and the layers that suffer most.

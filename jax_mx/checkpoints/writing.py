@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from jax_mx.array import MXArray
-from jax_mx.checkpoints import atomic, layouts, sources
+from jax_mx.checkpoints import atomic, documents, layouts, sources
 from jax_mx.checkpoints.containers import safetensors
+from jax_mx.checkpoints.errors import CheckpointError, problem
 from jax_mx.checkpoints.layouts import LAYOUTS, Layout, dense
-from jax_mx.checkpoints.model import Checkpoint, CheckpointError, Stored, Tensor, problem
+from jax_mx.checkpoints.model import Checkpoint, Stored, Tensor
 
 # Called with the bytes just written and the bytes to write in all.
 Progress = Callable[[int, int], object]
@@ -95,17 +96,17 @@ def _write_model_files(
     for pattern in sources.COMPANIONS if checkpoint.files else ():
         for file in filter(Path.is_file, checkpoint.files[0].parent.glob(pattern)):
             shutil.copyfile(file, stage / file.name)
-    config = dict(checkpoint.config or sources.read_config(folder))
+    config = dict(checkpoint.config or documents.read(folder / sources.CONFIG))
     config.pop(sources.QUANTIZATION, None)
-    documents = {sources.CONFIG: config}
+    files = {sources.CONFIG: config}
     if checkpoint.packed:
         config[sources.QUANTIZATION] = out.quantization
-        documents.update(layout.side_files(out))
-    for stale in folder.glob("*quant_config.json"):
-        if stale.name not in documents:
+        files.update(layout.side_files(out))
+    for stale in folder.glob(sources.SIDE_FILES):
+        if stale.name not in files:
             cause = f"holds {stale.name!r}, which describes another layout. Choose another folder."
             raise problem(folder, None, cause)
-    for name, document in documents.items():
+    for name, document in files.items():
         (stage / name).write_text(json.dumps(document, indent=2) + "\n")
 
 

@@ -13,7 +13,8 @@ from typing import Any
 import jax
 
 from jax_mx.checkpoints import atomic
-from jax_mx.checkpoints.model import Checkpoint, problem, require
+from jax_mx.checkpoints.errors import problem, require
+from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.checkpoints.reading import open_checkpoint
 from jax_mx.cli import options, output
 from jax_mx.formats import FORMATS, SCALE_RULES
@@ -129,7 +130,6 @@ def _plot(figure: Any, path: Path, rows: list[Row], variants: list[Variant]) -> 
         figure.savefig(stage / path.name)
 
 
-@output.reports_errors
 def run(arguments: argparse.Namespace) -> None:
     variants = _variants(arguments.format or _FORMATS, arguments.scale_rule or [])
     figure = arguments.plot and _blank_figure(arguments.plot)

@@ -6,8 +6,8 @@ import argparse
 import sys
 from typing import Any
 
-from jax_mx.checkpoints import describe, settings, transforms
-from jax_mx.checkpoints.layouts import Layout
+from jax_mx.checkpoints import describe, transforms
+from jax_mx.checkpoints.layouts import Layout, named
 from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.checkpoints.reading import open_checkpoint
 from jax_mx.checkpoints.writing import choose_layout, write_checkpoint
@@ -33,7 +33,7 @@ def write_and_report(
     **facts: Any,
 ) -> None:
     """Write the destination, and describe what is then on disk. `facts` join the JSON report."""
-    dropped = settings.dropped(checkpoint)
+    dropped = sorted(named(str(checkpoint.layout)).dropped_settings(checkpoint), key=str.lower)
     if transpose:
         checkpoint = transforms.block_axis_last(checkpoint)
     with output.progress_bar("Writing", "B") as advance:
@@ -51,7 +51,6 @@ def write_and_report(
     inspect.print_totals(summary)
 
 
-@output.reports_errors
 def run(arguments: argparse.Namespace) -> None:
     layout = choose_layout(arguments.destination, arguments.layout)
     checkpoint = open_checkpoint(arguments.source, arguments.source_layout)

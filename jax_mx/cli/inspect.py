@@ -38,7 +38,6 @@ def print_totals(summary: dict[str, Any]) -> None:
         print(f"{len(transposed)} weights, such as {example}, are transposed to [outputs, inputs].")
 
 
-@output.reports_errors
 def run(arguments: argparse.Namespace) -> None:
     summary = describe(arguments.source, layout=arguments.source_layout)
     if arguments.json:

@@ -1,43 +1,21 @@
-"""Tables, progress bars, JSON and errors for the checkpoint commands.
+"""Tables, progress bars and JSON for the checkpoint commands.
 
 Names come from files, so none may reach the terminal as markup or as control characters.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import functools
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax_mx.checkpoints.model import require
-
-Command = Callable[[argparse.Namespace], int]
+from jax_mx.checkpoints.errors import require
 
 
 def plain(text: str) -> str:
     """Spell out the characters that are not printable, as in a Python string."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def reports_errors(run: Callable[[argparse.Namespace], None]) -> Command:
-    """Turn bad input into one line on stderr and the exit status 1."""
-
-    @functools.wraps(run)
-    def command(arguments: argparse.Namespace) -> int:
-        try:
-            run(arguments)
-        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-            return 1
-        except (ValueError, OSError, ImportError) as error:
-            print(f"jax-mx {arguments.subcommand}: {plain(str(error))}", file=sys.stderr)
-            return 1
-        return 0
-
-    return command
 
 
 def print_json(document: Any) -> None:

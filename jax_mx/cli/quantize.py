@@ -10,7 +10,7 @@ import argparse
 from jax_mx.checkpoints import transforms
 from jax_mx.checkpoints.reading import open_checkpoint
 from jax_mx.checkpoints.writing import choose_layout
-from jax_mx.cli import convert, options, output
+from jax_mx.cli import convert, options
 from jax_mx.formats import FORMATS
 
 
@@ -25,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_selection(parser)
 
 
-@output.reports_errors
 def run(arguments: argparse.Namespace) -> None:
     layout = choose_layout(arguments.destination, arguments.layout)
     checkpoint = open_checkpoint(arguments.source, arguments.source_layout)

@@ -185,6 +185,18 @@ def test_convert_warns_of_the_settings_that_it_drops(capsys, tmp_path, layout, s
     assert f"warning: the source's {lost} quantization" in error if lost else not error
 
 
+def test_copying_packed_tensors_as_dense_ones_warns(capsys, tmp_path):
+    save(source := tmp_path / "in", {"l.weight": packed(mx.mxfp4)}, layout="quark")
+    assert main(["convert", str(source), str(tmp_path / "out"), "--source-layout", "dense"]) == 0
+    assert "warning: the source's weight quantization" in capsys.readouterr().err
+
+
+def test_flags_cannot_be_abbreviated(capsys, gpt2):
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspect", str(gpt2), "--js"])
+    assert "unrecognized arguments: --js" in capsys.readouterr().err
+
+
 def test_a_folder_gets_the_config_and_tokenizer(run, gpt2, tmp_path):
     (gpt2 / "config.json").write_text('{"n_embd": 64}')
     (gpt2 / "tokenizer.json").write_text("tokens")
@@ -235,12 +247,16 @@ def test_gguf_metadata_survives_quantization(run, tmp_path):
     def fill(writer):
         writer.add_token_list(["a", "é"])
         writer.add_uint16("small", 7)
+        writer.add_token_scores([0.5, -1.0])
+        writer.add_key_value("raw", b"\xff", gguf.GGUFValueType.STRING)
 
     source = write_gguf(tmp_path / "in.gguf", {"blk.0.ffn_up.weight": normal(64, 64)}, fill)
     run("quantize", source, tmp_path / "out.gguf")
     fields = gguf.GGUFReader(tmp_path / "out.gguf").fields
     assert fields["general.architecture"].contents() == "llama"
     assert fields["tokenizer.ggml.tokens"].contents() == ["a", "é"]
+    assert fields["tokenizer.ggml.scores"].contents() == [0.5, -1.0]
+    assert bytes(fields["raw"].parts[-1]) == b"\xff"
     assert (fields["small"].contents(), fields["small"].types) == (7, [gguf.GGUFValueType.UINT16])
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import random
+import os
 import resource
 import signal
 import stat
@@ -10,19 +10,14 @@ import subprocess
 import sys
 import types
 
-import jax
-import numpy as np
 import pytest
 import safetensors
-from checkpoint_files import FOREIGN, assert_same, file_name, normal, packed, write_raw
+from checkpoint_files import assert_same, file_name, normal, packed, write_raw
 
 import jax_mx as mx
 from jax_mx.checkpoints import CheckpointError, load, save
-from jax_mx.checkpoints.reading import open_checkpoint
 
 Q = packed(mx.mxfp4)
-EVERY_LAYOUT = [("jax-mx", mx.nvfp4), *dict(FOREIGN).items()]
-FUZZ = pytest.mark.parametrize("rounds", [100, pytest.param(2000, marks=pytest.mark.slow)])
 
 
 @pytest.fixture
@@ -64,12 +59,68 @@ def test_a_missing_shard_is_named(sharded):
         ('{"weight_map": []}', "has no weight_map"),
         ("[]", "in place of an object"),
         ('{"weight_map"', "damaged JSON"),
+        pytest.param('{"a":' + "[" * 64 + "]" * 64 + "}", "nested more than 64", id="deep"),
+        pytest.param("[" * 100_000, "damaged JSON", id="too deep to parse"),
     ],
 )
 def test_a_bad_index_is_explained(sharded, index, cause):
     (sharded / "model.safetensors.index.json").write_text(index)
     with pytest.raises(CheckpointError, match=cause):
         load(sharded)
+
+
+def test_a_shard_that_the_index_forgot_is_still_read(sharded):
+    weight_map = {"l.bias": "model-00002-of-00002.safetensors"}
+    (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert_same(load(sharded), {"l.weight": Q, "l.bias": normal(6)})
+
+
+def test_any_shard_brings_the_rest_even_if_they_count_from_zero(tmp_path):
+    tree = {f"w{i}": normal(2, seed=i) for i in range(3)}
+    for i, (name, x) in enumerate(tree.items()):
+        write_raw(tmp_path / f"model-0000{i}-of-00002.safetensors", {name: x})
+    for path in (tmp_path, *tmp_path.iterdir()):
+        assert_same(load(path), tree)
+
+
+def test_shards_that_disagree_about_their_format_are_refused(tmp_path):
+    for i, format in enumerate((mx.mxfp6_e2m3, mx.mxfp6_e3m2), 1):
+        shard = tmp_path / f"model-0000{i}-of-00002.safetensors"
+        save(shard, {f"l{i}.weight": packed(format)}, layout="quark")
+    with pytest.raises(CheckpointError, match=f"{shard}: has another quantization_config"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["dense", "jax_mx"])
+def test_a_config_of_ours_does_not_speak_for_its_neighbours(tmp_path, method):
+    tensors = {"l.weight_packed": Q.data, "l.weight_scale": Q.scales}
+    path = write_raw(tmp_path / "m.safetensors", tensors, quantization={"quant_method": method})
+    assert_same(load(path), {"l.weight": Q})
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "model.safetensors.index.json"]
+)
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_only_regular_files_are_opened(sharded, name, make):
+    (sharded / name).unlink(missing_ok=True)
+    make(sharded / name)
+    with pytest.raises(CheckpointError, match=f"{name}: is not a regular file"):
+        load(sharded)
+
+
+def test_a_huge_config_is_not_read(sharded):
+    with open(sharded / "config.json", "wb") as file:
+        file.truncate(10**8 + 1)
+    with pytest.raises(CheckpointError, match="larger than the 100,000,000 bytes"):
+        load(sharded)
+
+
+@pytest.mark.parametrize("layout", ["jax-mx", "gguf"])
+def test_a_git_lfs_pointer_is_explained(tmp_path, layout):
+    (tmp_path / file_name(layout)).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(CheckpointError, match="git lfs pull"):
+        load(tmp_path)
 
 
 def test_paths_that_hold_no_single_checkpoint_are_explained(tmp_path):
@@ -158,6 +209,11 @@ def _resaved(path, edit):
             lambda m, t: m["rotated_arrays"].update(q={"size": 32, "seed": None, "length": 64}),
             "'q' does not match its rotation",
         ),
+        (
+            lambda m, t: m["rotated_arrays"].update(q={"size": 32, "seed": 2**63, "length": 128}),
+            "'q' does not match its rotation",
+        ),
+        (lambda m, t: t.update({"q:carier": normal(6, 128)}), "belongs to no MXArray"),
         (lambda m, t: m["arrays"].clear(), "belongs to no MXArray"),
         (lambda m, t: t.pop("q:scales"), "'q' is incomplete: the tensor 'q:scales' is missing"),
         (lambda m, t: t.update({"q:scales": Q.scales[1:]}), r"'q' .* needs data of shape \(5, 64"),
@@ -171,65 +227,6 @@ def test_damage_to_our_layout_is_named(tmp_path, edit, cause):
     path = _resaved(tmp_path / "m.safetensors", edit)
     with pytest.raises(CheckpointError, match=f"{path}: .*{cause}"):
         load(path)
-
-
-def _outcome(path):
-    """Read everything. Any exception but a CheckpointError that names the file fails the test."""
-    try:
-        for leaf in jax.tree.leaves(open_checkpoint(path).tensors):
-            assert leaf.nbytes < 10**6
-            assert leaf.read().shape == leaf.shape
-    except CheckpointError as error:
-        assert str(path.parent) in str(error)
-        return "refused"
-    return "read"
-
-
-def _mutated(value, rng):
-    """A JSON value with one part replaced or removed. JSON within strings counts as parts."""
-    if isinstance(value, str) and value.startswith("{"):
-        return json.dumps(_mutated(json.loads(value), rng))
-    if isinstance(value, dict | list) and value and rng.random() < 0.92:
-        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        if rng.random() < 0.1:
-            del value[key]
-        else:
-            value[key] = _mutated(value[key], rng)
-        return value
-    return rng.choice([None, True, 0, -1, 8, 2**62, 1.5, "", "U8", "F4", "I8", [], [[]], {}])
-
-
-@pytest.mark.parametrize(("layout", "format"), EVERY_LAYOUT, ids=str)
-@FUZZ
-def test_a_damaged_header_is_read_or_clearly_refused(tmp_path, layout, format, rounds):
-    path, rng, outcomes = tmp_path / file_name(layout), random.Random(0), set()
-    save(path, {"l.weight": packed(format, (2, 64)), "l.bias": normal(2)}, layout=layout)
-    whole = path.read_bytes()
-    for _ in range(rounds):
-        if layout == "gguf":
-            data = bytearray(whole)
-            for _ in range(rng.choice([1, 1, 4])):
-                data[rng.randrange(220)] = rng.choice([0, 1, 2, 9, 39, 40, 255, rng.randrange(256)])
-        else:
-            end = 8 + int.from_bytes(whole[:8], "little")
-            header = json.dumps(_mutated(json.loads(whole[8:end]), rng)).encode()
-            data = len(header).to_bytes(8, "little") + header + whole[end:]
-        path.write_bytes(data)
-        outcomes.add(_outcome(path))
-    assert outcomes == {"read", "refused"}
-
-
-@FUZZ
-def test_random_names_and_shapes_are_read_or_clearly_refused(tmp_path, rounds):
-    rng, outcomes = random.Random(0), set()
-    parts = ["", "_packed", "_scale", "_scale_2", "_global_scale", "_blocks", "_scales", ":scales"]
-    shapes = [(), (1,), (16,), (2, 1), (2, 2), (2, 16), (2, 24), (2, 1, 16), (2**40, 0), (0, 0)]
-    dtypes = ["uint8", "uint8", "float8_e4m3fn", "float32", "int32"]
-    for _ in range(3 * rounds):
-        names = ["l.weight" + part for part in rng.sample(parts, rng.randint(1, 3))]
-        tensors = {name: np.ones(rng.choice(shapes), rng.choice(dtypes)) for name in names}
-        outcomes.add(_outcome(write_raw(tmp_path / "m.safetensors", tensors)))
-    assert outcomes == {"read", "refused"}
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """GGUF, against the reader, the writer and the block codecs of the gguf package."""
 
+import tracemalloc
+
 import gguf
 import numpy as np
 import pytest
@@ -115,3 +117,36 @@ def test_a_huge_array_length_fails_at_once(path):
     path.write_bytes(data)
     with pytest.raises(CheckpointError, match=f"claims {2**60} entries"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "cause"),
+    [
+        (5, 0, "starts at byte"),  # The offset of the tensor before.
+        (5, 252, "'b' starts at byte"),
+        (3, 8, "224 bytes after its last tensor"),  # A smaller shape.
+        (2, 1000, "claims 1000 axes"),
+    ],
+)
+def test_tensors_must_tile_the_file(path, part, value, cause):
+    write_gguf(path, {"a": normal(64), "b": normal(64)})
+    reader = gguf.GGUFReader(path, "r+")
+    reader.tensors[1].field.parts[part][0] = value
+    reader.data.flush()
+    with pytest.raises(CheckpointError, match=cause):
+        load(path)
+
+
+def test_a_vocabulary_costs_no_memory_to_pass(path):
+    def fill(writer):
+        writer.add_token_list(["token"] * 20_000)
+        writer.add_token_types([1] * 20_000)
+
+    write_gguf(path, {"w": normal(4)}, fill)
+    assert_same(load(path), {"w": normal(4)})
+    tracemalloc.start()
+    try:
+        load(path)
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size
+    finally:
+        tracemalloc.stop()

@@ -106,6 +106,11 @@ def test_keys_tracers_and_swapped_arguments_are_explained(path):
         save({"x": 1}, path)
 
 
+def test_each_version_has_a_fixture():
+    expected = {f"version_{i + 1}.safetensors" for i in range(native.VERSION)}
+    assert {file.name for file in FIXTURES.iterdir()} == expected
+
+
 @pytest.mark.parametrize("version", range(1, native.VERSION + 1))
 def test_a_file_of_each_version_still_loads(version):
     loaded = load(FIXTURES / f"version_{version}.safetensors", rotation={"columns": 16})

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_mx.checkpoints.model import Stored, file_region, problem, require
+from jax_mx.checkpoints.containers import gguf_header
+from jax_mx.checkpoints.errors import problem, require
+from jax_mx.checkpoints.model import Stored, file_region
 
 SUFFIX = ".gguf"
 
@@ -22,58 +22,15 @@ _DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
 _TYPES = {dtype: name for name, dtype in _DTYPES.items()}
-_MAX_ARRAY = 2**21  # Entries in one metadata array. The largest vocabularies are well below.
 _MAX_NAME, _MAX_AXES = 63, 4  # The limits of ggml.
+_ARCHITECTURE = "general.architecture"
 # Keys that describe one file, and would be wrong in another.
 _FILE_KEYS = ("GGUF.", "split.", "general.alignment", "general.file_type")
 
 
-@functools.cache
-def _reader_class() -> Any:
-    """`GGUFReader` with bounds. Unchecked, a damaged array length loops until memory runs out."""
-    gguf = require("gguf")
-
-    class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        tensors: list[Any]
-        tensor: str | None = None  # The one being located.
-
-        def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
-            if int(offset) + np.dtype(dtype).itemsize * int(count) > self.data.size:
-                raise EOFError
-            return super()._get(offset, dtype, count, override_order)
-
-        def _get_field_parts(self, offset: int, kind: int) -> Any:
-            if kind == gguf.GGUFValueType.ARRAY:
-                length = self._get(offset + 4, np.uint64)[0]
-                if length > min(_MAX_ARRAY, self.data.size):
-                    raise ValueError(f"a metadata array claims {length} entries")
-            return super()._get_field_parts(offset, kind)
-
-        def _build_tensors(self, start: int, fields: list[Any]) -> None:
-            tensors: list[Any] = []
-            for field in fields:
-                self.tensor = field.name
-                super()._build_tensors(start, [field])
-                tensors += self.tensors
-            self.tensors = tensors
-
-    return Reader
-
-
 def read(path: Path) -> Stored:
     """Metadata values are the package's `ReaderField`s."""
-    reader = object.__new__(_reader_class())
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)  # An offset that overflows.
-            reader.__init__(path)
-    except EOFError as error:
-        raise problem(path, reader.tensor, "is cut short: the file is truncated.") from error
-    except (ValueError, LookupError, OverflowError, RecursionError, RuntimeWarning) as error:
-        cause = f"is truncated, damaged or of an unknown GGUF version: {str(error)!r}."
-        raise problem(path, reader.tensor, cause) from error
-    if reader.byte_order != "I":
-        raise problem(path, None, "is big-endian. Convert it with gguf-convert-endian.")
+    reader = gguf_header.read(path)
     if (split := reader.get_field("split.count")) and len(split.parts) == 4:  # A scalar.
         count = split.contents()
         if count > 1 and f"-of-{count:05}" not in path.name:
@@ -110,19 +67,19 @@ def _declare(writer: Any, stored: Stored, name: str) -> None:
     writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, raw_dtype)
 
 
-def write(path: Path, stored: Stored, progress: Callable[[int], object]) -> None:
-    gguf = require("gguf")
-    fields = dict(stored.metadata)
-    architecture = fields.pop(gguf.Keys.General.ARCHITECTURE, None)
-    writer = gguf.GGUFWriter(path, architecture.contents() if architecture else "unknown")
-    for key, field in fields.items():
+def _copy_metadata(writer: Any, stored: Stored) -> None:
+    for key, field in stored.metadata.items():
         if isinstance(field, str):
             writer.add_string(key, field)
-            continue
-        if len(field.types) > 2:
-            raise problem(stored.where, None, f"cannot copy the nested metadata array {key!r}.")
-        if field.data:  # The package cannot write an empty array.
-            writer.add_key_value(key, field.contents(), *field.types)
+        elif key != _ARCHITECTURE and (value := gguf_header.contents(field)) != []:
+            writer.add_key_value(key, value, *field.types)  # It cannot write an empty array.
+
+
+def write(path: Path, stored: Stored, progress: Callable[[int], object]) -> None:
+    gguf = require("gguf")
+    architecture = text(stored.metadata[_ARCHITECTURE]) if _ARCHITECTURE in stored.metadata else b""
+    writer = gguf.GGUFWriter(path, architecture.decode(errors="replace") or "unknown")
+    _copy_metadata(writer, stored)
     for name in stored.tensors:
         _declare(writer, stored, name)
     with contextlib.closing(writer):

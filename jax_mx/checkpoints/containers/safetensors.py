@@ -14,7 +14,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_mx.checkpoints.model import Stored, file_region, problem, require
+from jax_mx.checkpoints import documents
+from jax_mx.checkpoints.errors import problem, require
+from jax_mx.checkpoints.model import Stored, file_region
 
 SUFFIX = ".safetensors"
 
@@ -33,14 +35,13 @@ _DTYPES: dict[str, np.dtype] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
-_MAX_HEADER = 100_000_000  # The limit of the safetensors package.
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int]:
     """The JSON header, and the offset at which the data begins."""
     with open(path, "rb") as file:
         size = int.from_bytes(file.read(8), "little")
-        if size > min(_MAX_HEADER, path.stat().st_size):
+        if size > min(documents.MAX_BYTES, path.stat().st_size):
             raise ValueError("the header is longer than the file")
         return json.loads(file.read(size)), 8 + size
 

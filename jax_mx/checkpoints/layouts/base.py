@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_mx.array import MXArray
+from jax_mx.array import MXArray, leaves_of
 from jax_mx.checkpoints.containers import safetensors
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, problem
+from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 from jax_mx.formats import E4M3, E8M0_DTYPE, E8M0_NAN, Format
 
 UINT8 = np.dtype(np.uint8)
@@ -36,6 +37,8 @@ class Layout:
     records_rotation: bool = False
     side_files: Callable[[Stored], dict[str, Any]] = lambda stored: {}
     """The JSON files, other than config.json, that belong in a model folder."""
+    dropped_settings: Callable[[Checkpoint], Collection[str]] = lambda checkpoint: ()
+    """What an opened checkpoint's config quantizes that no written one does, such as "KV-cache"."""
 
 
 def assemble(
@@ -84,7 +87,7 @@ def disassemble(
             raise problem(out.where, name, cause)
         return scales
 
-    return q.leaves.data, q.leaves.scales.map(finite)
+    return leaves_of(q).data, leaves_of(q).scales.map(finite)
 
 
 def positive(where: object, name: str, scale: np.ndarray) -> np.ndarray:
@@ -115,7 +118,7 @@ def gather(out: Stored, name: str, q: MXArray) -> Lazy:
             raise problem(out.where, name, cause)
         return scale[..., 0]
 
-    return q.leaves.tensor_scale.map(per_matrix, q.shape[:-2])
+    return leaves_of(q).tensor_scale.map(per_matrix, q.shape[:-2])
 
 
 def take(tensors: dict[str, Lazy], where: object, name: str, part: str) -> Lazy:
@@ -123,17 +126,3 @@ def take(tensors: dict[str, Lazy], where: object, name: str, part: str) -> Lazy:
     if part not in tensors:
         raise problem(where, name, f"is incomplete: the tensor {part!r} is missing.")
     return tensors.pop(part)
-
-
-def lookup(config: Any, *keys: str) -> Any:
-    """`config[key][key]...`, or None. A file may hold any JSON value at any level."""
-    for key in keys:
-        config = config.get(key) if isinstance(config, dict) else None
-    return config
-
-
-def entries(value: Any) -> list[Any]:
-    """The members of a JSON array or object. Anything else has none."""
-    if isinstance(value, dict):
-        return list(value.values())
-    return value if isinstance(value, list) else []

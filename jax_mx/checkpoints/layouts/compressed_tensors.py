@@ -6,8 +6,10 @@ import functools
 from typing import Any
 
 from jax_mx.array import MXArray
+from jax_mx.checkpoints.documents import entries, lookup
+from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base, linear
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 from jax_mx.formats import E4M3, Format, mxfp4, mxfp6_e2m3, mxfp8, nvfp4
 
 _NAME = "compressed-tensors"
@@ -26,16 +28,12 @@ def _claims(stored: Stored) -> bool:
     return any(x is not None and x.dtype == E4M3.dtype for x in weights)
 
 
-def _arguments(format: Format) -> dict[str, Any]:
-    return {"num_bits": format.element.bits, "type": "float", "group_size": format.block_size}
-
-
 def _check_declared(stored: Stored, name: str, format: Format) -> None:
     """Shapes alone cannot tell floats from integers, so the config has to agree."""
-    groups = base.entries(stored.quantization.get("config_groups"))
-    declared = [group["weights"] for group in groups if base.lookup(group, "weights")]
-    expected = _arguments(format)
-    if declared and expected not in [{k: base.lookup(x, k) for k in expected} for x in declared]:
+    groups = entries(stored.quantization.get("config_groups"))
+    declared = [group["weights"] for group in groups if lookup(group, "weights")]
+    if declared and not any(linear.is_scheme_of(format, scheme) for scheme in declared):
+        expected = linear.float_scheme(format)
         cause = f"is stored like {format}, but no group of the quantization_config says {expected}."
         raise problem(stored.where, name, cause)
 
@@ -59,10 +57,10 @@ def _read_one(stored: Stored, name: str, tensors: dict[str, Lazy]) -> MXArray:
 
 
 def _read(stored: Stored) -> Checkpoint:
-    transforms = base.lookup(stored.quantization, "transform_config", "config_groups")
-    for group in base.entries(transforms):
-        for step in base.entries(base.lookup(group, "apply")):
-            if base.lookup(step, "location") not in ("weight_input", "weight_output"):
+    transforms = lookup(stored.quantization, "transform_config", "config_groups")
+    for group in entries(transforms):
+        for step in entries(lookup(group, "apply")):
+            if lookup(step, "location") not in ("weight_input", "weight_output"):
                 cause = "has a transform_config that rotates activations, which is not supported."
                 raise problem(stored.where, None, cause)
     return linear.read(stored, _NAME, functools.partial(_read_one, stored))
@@ -70,7 +68,7 @@ def _read(stored: Stored) -> Checkpoint:
 
 def _group(format: Format, calibrated: bool, targets: list[str]) -> dict[str, Any]:
     weights = {
-        **_arguments(format),
+        **linear.float_scheme(format),
         "strategy": "tensor_group" if format.has_tensor_scale else "group",
         "symmetric": True,
         "dynamic": False,
@@ -105,4 +103,11 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
     )
 
 
-LAYOUT = base.Layout(_NAME, _claims, _read, _write, quant_method="compressed-tensors")
+LAYOUT = base.Layout(
+    _NAME,
+    _claims,
+    _read,
+    _write,
+    quant_method=_NAME,
+    dropped_settings=linear.dropped_group_settings,
+)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base
-from jax_mx.checkpoints.model import Checkpoint, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Stored
+
+_NAME = "dense"
 
 
 def _write(checkpoint: Checkpoint, out: Stored) -> None:
@@ -17,4 +20,16 @@ def _read(stored: Stored) -> Checkpoint:
     return Checkpoint(dict(stored.tensors))
 
 
-LAYOUT = base.Layout("dense", lambda stored: False, _read, _write, quant_method="dense")
+def _dropped_settings(checkpoint: Checkpoint) -> list[str]:
+    """Any file can be read as dense, and then nothing says how to decode its copy."""
+    return [] if checkpoint.quantization.get("quant_method", _NAME) == _NAME else ["weight"]
+
+
+LAYOUT = base.Layout(
+    _NAME,
+    lambda stored: False,
+    _read,
+    _write,
+    quant_method=_NAME,
+    dropped_settings=_dropped_settings,
+)

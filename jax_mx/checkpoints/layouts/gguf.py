@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_mx.array import MXArray
 from jax_mx.checkpoints.containers import gguf as container
+from jax_mx.checkpoints.errors import problem, require
 from jax_mx.checkpoints.layouts import base
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, Tensor, problem, require
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, Tensor
 from jax_mx.formats import E4M3, E8M0_NAN, Format, mxfp4, nvfp4
 
 _NAME = "gguf"

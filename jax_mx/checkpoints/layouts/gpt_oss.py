@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
+from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base, linear
-from jax_mx.checkpoints.model import Checkpoint, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Stored
 from jax_mx.formats import mxfp4
 
 _NAME = "gpt-oss"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
 from jax_mx.array import MXArray
+from jax_mx.checkpoints.documents import entries, lookup
+from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 from jax_mx.formats import E4M3, Format, nvfp4
 
 # Suffixes of `<module>.weight`. A layout that leaves one of them unread would decode wrongly.
@@ -68,6 +71,28 @@ def unquantized_modules(checkpoint: Checkpoint) -> list[str]:
     if "lm_head.weight" not in checkpoint.tensors:
         names.append("lm_head.weight")
     return sorted(map(module, names))
+
+
+def float_scheme(format: Format) -> dict[str, Any]:
+    """How the `config_groups` of compressed-tensors and ModelOpt name a format."""
+    return {"num_bits": format.element.bits, "type": "float", "group_size": format.block_size}
+
+
+def is_scheme_of(format: Format, scheme: Any) -> bool:
+    return all(lookup(scheme, key) == value for key, value in float_scheme(format).items())
+
+
+def dropped_group_settings(checkpoint: Checkpoint) -> set[str]:
+    """`Layout.dropped_settings` for a config with `config_groups`."""
+    config = checkpoint.quantization
+    dropped = {"KV-cache"} if config.get("kv_cache_scheme") else set()
+    for group in entries(config.get("config_groups")):
+        inputs = lookup(group, "input_activations")
+        # Calibrated NVFP4 inputs have their scale in a tensor, which is kept and declared again.
+        kept = is_scheme_of(nvfp4, inputs) and lookup(inputs, "dynamic") is not True
+        if (inputs and not kept) or lookup(group, "output_activations"):
+            dropped.add("activation")
+    return dropped
 
 
 def reciprocal(where: object, name: str, scale: Lazy) -> Lazy:

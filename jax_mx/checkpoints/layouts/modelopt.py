@@ -6,11 +6,14 @@ import functools
 from typing import Any
 
 from jax_mx.array import MXArray
+from jax_mx.checkpoints import documents
+from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base, linear
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 from jax_mx.formats import E4M3, nvfp4
 
 _NAME = "modelopt"
+_SIDE_FILE = "hf_quant_config.json"
 
 
 def _claims(stored: Stored) -> bool:
@@ -47,7 +50,7 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
         out.add(name, data)
         out.add(name + "_scale", scales)
         out.add(name + "_scale_2", base.gather(out, name, q))
-    arguments = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": nvfp4.block_size}
+    arguments = {"dynamic": False, **linear.float_scheme(nvfp4)}
     group: dict[str, Any] = {"weights": arguments, "targets": ["Linear"]}
     if calibrated:
         group["input_activations"] = arguments
@@ -66,7 +69,22 @@ def _side_files(stored: Stored) -> dict[str, Any]:
         "group_size": stored.quantization["group_size"],
         "exclude_modules": stored.quantization["ignore"],
     }
-    return {"hf_quant_config.json": {"quantization": quantization}}
+    return {_SIDE_FILE: {"quantization": quantization}}
 
 
-LAYOUT = base.Layout(_NAME, _claims, _read, _write, quant_method="modelopt", side_files=_side_files)
+def _dropped_settings(checkpoint: Checkpoint) -> set[str]:
+    side = documents.read(checkpoint.files[0].with_name(_SIDE_FILE))
+    configs = (checkpoint.quantization, side.get("quantization"))
+    cached = any(documents.lookup(config, "kv_cache_quant_algo") for config in configs)
+    return linear.dropped_group_settings(checkpoint) | ({"KV-cache"} if cached else set())
+
+
+LAYOUT = base.Layout(
+    _NAME,
+    _claims,
+    _read,
+    _write,
+    quant_method=_NAME,
+    side_files=_side_files,
+    dropped_settings=_dropped_settings,
+)

@@ -11,10 +11,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_mx.array import MXArray
-from jax_mx.checkpoints import rotations
+from jax_mx.array import MXArray, leaves_of, packing_of
+from jax_mx.checkpoints import documents, rotations
+from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 from jax_mx.formats import Format
 
 VERSION = 1
@@ -37,13 +38,10 @@ def _claims(stored: Stored) -> bool:
 
 
 def _manifest(stored: Stored) -> dict[str, Any]:
-    try:
-        manifest = json.loads(stored.metadata[KEY])
-    except (KeyError, ValueError, RecursionError) as error:
-        raise problem(
-            stored.where, None, f"its {KEY!r} metadata is missing or not JSON."
-        ) from error
-    version = base.lookup(manifest, "version")
+    if KEY not in stored.metadata:
+        raise problem(stored.where, None, f"its {KEY!r} metadata is missing.")
+    manifest = documents.parse(stored.where, stored.metadata[KEY], KEY)
+    version = manifest.get("version")
     if type(version) is int and version > VERSION:
         cause = f"has format version {version}, which is newer than {VERSION}. Upgrade jax-mx."
         raise problem(stored.where, None, cause)
@@ -72,7 +70,7 @@ def _read_one(where: object, name: str, entry: Any, tensors: dict[str, Lazy]) ->
         format = Format(entry["element"], entry["block_size"], entry["scale"])
         dtype, axis, length = _DTYPES[entry["dtype"]], entry["axis"], entry["length"]
         q = MXArray(data, scales, tensor_scale, carrier, format, dtype, axis, length)
-        q.packing("its description")
+        packing_of("its description", q)
     except (TypeError, ValueError) as error:
         cause = str(error).partition(". ")[0]  # The rest is advice for programmers.
         raise problem(where, name, f"does not match {cause}.") from error
@@ -84,7 +82,7 @@ def _read(stored: Stored) -> Checkpoint:
     arrays = manifest["arrays"].items()
     packed = {name: _read_one(stored.where, name, entry, tensors) for name, entry in arrays}
     for name in tensors:
-        if name.endswith(":scales"):
+        if name.endswith(":scales") or name.rpartition(":")[0] in packed:
             raise problem(stored.where, name, "is named like a leaf, but belongs to no MXArray.")
     for name, entry in manifest["rotated_arrays"].items():
         rotations.check_record(stored.where, name, entry, packed.get(name))
@@ -98,7 +96,7 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
         out.add(name, tensor)
     arrays = {}
     for name, q in checkpoint.packed.items():
-        for leaf, tensor in q.leaves._asdict().items():
+        for leaf, tensor in leaves_of(q)._asdict().items():
             if tensor is not None:
                 out.add(f"{name}:{leaf}", tensor)
         arrays[name] = {

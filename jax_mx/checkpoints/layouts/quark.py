@@ -7,8 +7,10 @@ import functools
 from typing import Any
 
 from jax_mx.array import MXArray
+from jax_mx.checkpoints.documents import entries, lookup
+from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base, linear
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, problem
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 from jax_mx.formats import E8M0_DTYPE, Format, mxfp4, mxfp6_e2m3, mxfp6_e3m2, mxfp8_e4m3, mxfp8_e5m2
 
 _NAME = "quark"
@@ -42,15 +44,15 @@ def _weight_spec(config: dict[str, Any], name: str) -> Any:
     patterns = config.get("layer_quant_config")
     for pattern, layer in patterns.items() if isinstance(patterns, dict) else ():
         if fnmatch.fnmatchcase(linear.module(name), pattern):
-            return base.lookup(layer, "weight")
-    by_type = base.lookup(config, "layer_type_quant_config", "Linear", "weight")
-    return by_type or base.lookup(config, "global_quant_config", "weight")
+            return lookup(layer, "weight")
+    by_type = lookup(config, "layer_type_quant_config", "Linear", "weight")
+    return by_type or lookup(config, "global_quant_config", "weight")
 
 
 def _declared_format(stored: Stored, name: str) -> Format | None:
     if (spec := _weight_spec(stored.quantization, name)) is None:
         return None
-    given = [base.lookup(spec, key) for key in ("dtype", "group_size", "scale_format")]
+    given = [lookup(spec, key) for key in ("dtype", "group_size", "scale_format")]
     for format, dtype in _DTYPES.items():
         if given == [dtype, format.block_size, "e8m0"] and spec.get("ch_axis", -1) in (-1, 1):
             return format
@@ -82,7 +84,7 @@ def _inferred_format(name: str, data: Lazy, scales: Lazy) -> Format:
 def _read(stored: Stored) -> Checkpoint:
     algorithms = stored.quantization.get("algo_config")
     for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
-        if any(base.lookup(algorithm, key) for key in _ONLINE_ROTATIONS):
+        if any(lookup(algorithm, key) for key in _ONLINE_ROTATIONS):
             cause = "has an algo_config that rotates activations, which is not supported."
             raise problem(stored.where, None, cause)
 
@@ -138,4 +140,21 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
     )
 
 
-LAYOUT = base.Layout(_NAME, _claims, _read, _write, quant_method="quark")
+def _dropped_settings(checkpoint: Checkpoint) -> list[str]:
+    config = checkpoint.quantization
+    layers = [config.get("global_quant_config")]
+    for section in ("layer_quant_config", "layer_type_quant_config"):
+        layers += entries(config.get(section))
+    found = {
+        "activation": any(
+            lookup(x, key) for x in layers for key in ("input_tensors", "output_tensors")
+        ),
+        "KV-cache": config.get("kv_cache_quant_config")
+        or lookup(config, "export", "kv_cache_group"),
+    }
+    return [kind for kind, present in found.items() if present]
+
+
+LAYOUT = base.Layout(
+    _NAME, _claims, _read, _write, quant_method=_NAME, dropped_settings=_dropped_settings
+)
