@@ -6,16 +6,22 @@ BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_SOURCES := $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc')
 
-.PHONY: test demo bench lint format
+.PHONY: test exhaustive demo bench docs lint format
 
 test: $(VENV)/extra-test
 	$(BIN)/pytest -q -n auto --dist loadgroup $(ARGS)
+
+exhaustive: $(VENV)/extra-test
+	PYTHONPATH=tests $(BIN)/python tests/native/exhaustive.py $(ARGS)
 
 demo: $(VENV)/extra-demo
 	$(BIN)/python examples/gpt2.py $(ARGS)
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+docs: $(VENV)/extra-docs
+	$(BIN)/python docs/reference.py build/api
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

@@ -12,13 +12,17 @@ from harness import assert_is_product, assert_same_bits, assert_same_leaves
 import jax_mx as mx
 from jax_mx.lowering_rules.cpu import available_isas
 
-pytestmark = pytest.mark.xdist_group("native-builds")
+
+def target(build, isa, *marks):
+    """Tests that share a build's folder go to one process."""
+    return pytest.param((build, isa), marks=[pytest.mark.xdist_group(build), *marks])
+
 
 TARGETS = [
-    ("arm", "baseline"),
-    pytest.param(("avx512_model", "avx512"), marks=pytest.mark.slow),
-    *(("address", isa) for isa in available_isas()),
-    *(pytest.param(("thread", isa), marks=pytest.mark.slow) for isa in available_isas()[-1:]),
+    target("arm", "baseline"),
+    *(target("address", isa) for isa in available_isas()),
+    *(target("thread", isa, pytest.mark.slow) for isa in available_isas()[-1:]),
+    target("avx512_model", "avx512", pytest.mark.slow),
 ]
 
 
