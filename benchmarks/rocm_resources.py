@@ -15,8 +15,9 @@ import jax.numpy as jnp
 
 import jax_mx as mx
 from jax_mx.backend import ROCM_ARCHS
-from jax_mx.lowering_rules.explain import explain
+from jax_mx.lowering_rules.explain import outcome_of
 from jax_mx.lowering_rules.rocm import resources
+from jax_mx.lowering_rules.rocm.targets import TARGETS
 
 SIZE = 8192
 FNUZ = mx.Format("e4m3fnuz")
@@ -34,12 +35,13 @@ def operand(format, rows=SIZE):
 
 def operations(arch):
     """A label, a function and its arguments for each row of the table."""
-    native = [FNUZ] if arch == "gfx942" else [mx.mxfp8, mx.mxfp6_e2m3, mx.mxfp4, mx.nvfp4]
+    has_fnuz = TARGETS[arch].is_native(FNUZ.element)
+    native = [FNUZ] if has_fnuz else [mx.mxfp8, mx.mxfp6_e2m3, mx.mxfp4, mx.nvfp4]
     products = [(format, format, SIZE) for format in native]
     for a, b, rows in [*products, (None, mx.mxfp4, SIZE), (None, mx.mxfp4, 8)]:
         label = f"{name(a)} x {name(b)}" + (f", M = {rows}" if rows != SIZE else "")
         yield label, lambda x, w: x @ w.T, operand(a, rows), operand(b)
-    format = FNUZ if arch == "gfx942" else mx.mxfp4
+    format = FNUZ if has_fnuz else mx.mxfp4
     yield f"quantize {name(format)}", mx.quantize, operand(None), format
     yield f"dequantize {name(format)}", mx.dequantize, operand(format)
 
@@ -61,10 +63,10 @@ def main():
     for arch in [chosen] if chosen else ROCM_ARCHS:
         for label, function, *arguments in operations(arch):
             with mx.use_backend("auto", rocm_arch=arch):
-                choice = explain(function, *arguments, platform="rocm")[-1]
+                choice = mx.explain(function, *arguments, platform="rocm")[-1]
             if choice.kernel is None:
                 sys.exit(str(choice))
-            binary = choice.outcome.binary
+            binary = outcome_of(choice).binary
             used = vars(resources.resources(binary)).values()
             print("|", " | ".join(map(str, [arch, label, *used, *intensity(binary)])), "|")
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import jax_mx as mx
 from jax_mx.backend import ROCM_ARCHS
 from jax_mx.formats import FORMATS
-from jax_mx.lowering_rules.explain import explain
+from jax_mx.lowering_rules.explain import outcome_of
 from jax_mx.lowering_rules.rocm import resources
 
 
@@ -39,11 +39,11 @@ def main() -> None:
     m, n, k = options.shape
     a, b = operand(options.lhs, (m, k), axis=1), operand(options.rhs, (k, n), axis=0)
     with mx.use_backend("auto", rocm_arch=options.arch):
-        (choice,) = explain(mx.scaled_matmul, a, b, platform="rocm")
+        (choice,) = mx.explain(mx.scaled_matmul, a, b, platform="rocm")
     if choice.kernel is None:
         sys.exit(str(choice))
 
-    binary = choice.outcome.binary
+    binary = outcome_of(choice).binary
     print(binary.program.source)
     print("\n".join(resources.assembly(binary)))
     print(f"\n{choice}\n{resources.resources(binary)}")

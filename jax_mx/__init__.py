@@ -1,5 +1,7 @@
 """Microscaling formats for JAX: exact conversions, packed arrays and scaled matrix products."""
 
+import typing as _typing
+
 from jax_mx import (
     lowering_rules,  # noqa: F401  (registers the lowerings on the primitives)
     ops,
@@ -7,19 +9,8 @@ from jax_mx import (
 from jax_mx.array import MXArray, dequantize, partition_specs, quantize, scaled_matmul
 from jax_mx.backend import use_backend
 from jax_mx.checkpoints import CheckpointError, load, save
-from jax_mx.formats import (
-    Format,
-    mxfp4,
-    mxfp6_e2m3,
-    mxfp6_e3m2,
-    mxfp8,
-    mxfp8_e4m3,
-    mxfp8_e5m2,
-    mxint2,
-    mxint4,
-    mxint8,
-    nvfp4,
-)
+from jax_mx.formats import FORMATS as _FORMATS
+from jax_mx.formats import Format
 from jax_mx.lowering_rules.explain import explain
 from jax_mx.metrics import ErrorMetrics, error_metrics
 from jax_mx.models import (
@@ -50,6 +41,11 @@ from jax_mx.training import (
     recipes,
 )
 
+# The named formats are listed in formats.py alone. Type checkers read them from there.
+if _typing.TYPE_CHECKING:
+    from jax_mx.formats import *  # noqa: F403
+globals().update(_FORMATS)
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -76,16 +72,6 @@ __all__ = [
     "grouped_matmul",
     "hadamard",
     "load",
-    "mxfp4",
-    "mxfp6_e2m3",
-    "mxfp6_e3m2",
-    "mxfp8",
-    "mxfp8_e4m3",
-    "mxfp8_e5m2",
-    "mxint2",
-    "mxint4",
-    "mxint8",
-    "nvfp4",
     "ops",
     "pack",
     "partition_specs",
@@ -102,3 +88,4 @@ __all__ = [
     "unpack",
     "use_backend",
 ]
+__all__ += list(_FORMATS)

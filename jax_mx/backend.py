@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 
 BACKENDS = ("auto", "portable", "kernel", "xla")
 CPU_ISAS = ("baseline", "avx2", "avx512")
-ROCM_ARCHS = ("gfx950", "gfx942", "gfx1250")
+ROCM_ARCHS: list[str] = []  # Filled by `register_rocm_archs`, when `jax_mx` is imported.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +27,13 @@ class Backend:
         return self.name
 
 
-def _one_of(source: str, value: str, choices: tuple[str, ...]) -> str:
+def _one_of(source: str, value: str, choices: Sequence[str], what: str = "value") -> str:
     if str(value).lower() not in choices:
-        raise ValueError(f"{source}: unknown value {value!r}. Use one of {', '.join(choices)}.")
+        raise ValueError(f"{source}: unknown {what} {value!r}. Use one of {', '.join(choices)}.")
     return value.lower()
 
 
-def _from_environment(variable: str, choices: tuple[str, ...]) -> str | None:
+def _from_environment(variable: str, choices: Sequence[str]) -> str | None:
     value = os.environ.get(variable)
     return _one_of(variable, value, choices) if value else None
 
@@ -40,33 +42,48 @@ _choice = jax.make_user_context(
     Backend(
         name=_from_environment("JAX_MX_BACKEND", BACKENDS) or "auto",
         cpu_isa=_from_environment("JAX_MX_CPU_ISA", CPU_ISAS) or CPU_ISAS[-1],
-        rocm_arch=_from_environment("JAX_MX_ROCM_ARCH", ROCM_ARCHS),
+        rocm_arch=os.environ.get("JAX_MX_ROCM_ARCH", "").lower() or None,
     )
 )
+
+
+def register_rocm_archs(names: Iterable[str]) -> None:
+    """Declare the AMD GPUs that have kernels, and check JAX_MX_ROCM_ARCH against them."""
+    ROCM_ARCHS[:] = names
+    _from_environment("JAX_MX_ROCM_ARCH", ROCM_ARCHS)
 
 
 def current_backend() -> Backend:
     return _choice.value
 
 
+def restore_backend(backend: Backend) -> AbstractContextManager[None]:
+    """Trace under a recorded choice, in a rule that may run after its `use_backend` has ended."""
+    return _choice(backend)
+
+
 def use_backend(
     name: str, *, cpu_isa: str | None = None, rocm_arch: str | None = None
 ) -> AbstractContextManager[None]:
-    """Choose how primitives traced in this context become code. Part of jit's cache key.
+    """A context manager that chooses how primitives traced in it become code.
 
-    "auto" takes a native kernel where one applies, "portable" always emits StableHLO, "kernel"
-    raises an error where no kernel applies, and "xla" sends matrix products to `lax.scaled_dot`.
-    `cpu_isa` caps the instruction set of the CPU kernels, as `JAX_MX_CPU_ISA` does. `rocm_arch`
-    names the AMD GPU to compile for, as `JAX_MX_ROCM_ARCH` does.
+    - `name`: "auto" takes a native kernel where one applies, "portable" always emits StableHLO,
+      "kernel" raises an error where no kernel applies, and "xla" sends matrix products to
+      `lax.scaled_dot`.
+    - `cpu_isa`: "baseline", "avx2" or "avx512". It caps the instruction set of the CPU kernels.
+    - `rocm_arch`: the AMD GPU to compile for, such as "gfx950".
+
+    An option left out keeps its current value. The defaults come from `JAX_MX_BACKEND`,
+    `JAX_MX_CPU_ISA` and `JAX_MX_ROCM_ARCH`, which are read on import. The choice belongs to its
+    thread and is part of jit's cache key.
 
     >>> with mx.use_backend("portable"):
     ...     float(mx.saturating_cast(1000.0, "float8_e4m3fn"))
     448.0
     """
-    choice = dataclasses.replace(current_backend(), name=_one_of("use_backend", name, BACKENDS))
+    changes: dict[str, Any] = {"name": _one_of("use_backend", name, BACKENDS, "backend")}
     if cpu_isa is not None:
-        choice = dataclasses.replace(choice, cpu_isa=_one_of("use_backend", cpu_isa, CPU_ISAS))
+        changes["cpu_isa"] = _one_of("use_backend", cpu_isa, CPU_ISAS, "cpu_isa")
     if rocm_arch is not None:
-        arch = _one_of("use_backend", rocm_arch, ROCM_ARCHS)
-        choice = dataclasses.replace(choice, rocm_arch=arch)
-    return _choice(choice)
+        changes["rocm_arch"] = _one_of("use_backend", rocm_arch, ROCM_ARCHS, "rocm_arch")
+    return _choice(dataclasses.replace(current_backend(), **changes))

@@ -162,15 +162,18 @@ class Format:
     `element` is a narrow float dtype, its name, or a short name such as "e2m1" or "int4".
     `scale` is "e8m0" (a power of two), "e4m3" (with one f32 per tensor, as in NVFP4) or "f32".
 
-    >>> Format("e2m1", block_size=16, scale="e4m3")
+    >>> mx.Format("e2m1", block_size=16, scale="e4m3")
     nvfp4
-    >>> Format("int8", block_size=64).bits_per_value
+    >>> mx.Format("int8", block_size=64).bits_per_value
     8.125
     """
 
     element: Element
+    """The element's description, with its `name`, its `bits` and its largest value, `max`."""
     block_size: int
+    """How many elements share a scale: a multiple of 8."""
     scale: str
+    """The kind of scale: "e8m0", "e4m3" or "f32"."""
 
     def __init__(self, element: Any, block_size: int = 32, scale: Any = "e8m0") -> None:
         if not isinstance(block_size, int | np.integer) or block_size <= 0 or block_size % 8:
@@ -194,16 +197,17 @@ class Format:
 
     @property
     def has_tensor_scale(self) -> bool:
+        """Whether one f32 per tensor multiplies the block scales."""
         return self.scale == "e4m3"
 
     @property
     def block_bytes(self) -> int:
-        """The size of one block's packed elements."""
+        """The size of one block's packed elements, in bytes."""
         return self.block_size * self.element.bits // 8
 
     @property
     def bits_per_value(self) -> float:
-        """The cost of an element and its share of the block scale."""
+        """The cost of an element and its share of the block scale, in bits."""
         return self.element.bits + 8 * self.scale_dtype.itemsize / self.block_size
 
     def blocks(self, length: int) -> int:
@@ -224,7 +228,8 @@ mxint4 = Format("int4")
 mxint2 = Format("int2")
 nvfp4 = Format("e2m1", 16, "e4m3")
 
-# Every format above, under each of its names. A format's first name is the one it shows.
+# Every format above, under each of its names, all of which `jax_mx` exports. A format's first name
+# is the one it shows.
 FORMATS: dict[str, Format] = {
     name: value for name, value in list(globals().items()) if isinstance(value, Format)
 }
@@ -240,3 +245,14 @@ def as_format(operation: str, format: Format | str) -> Format:
     if format.lower() not in FORMATS:
         raise ValueError(f"{operation}: unknown format {format!r}. {advice}")
     return FORMATS[format.lower()]
+
+
+def as_scale_rule(operation: str, format: Format, scale_rule: str | None) -> str:
+    """Accept one of the format's scale rules, or None for its default."""
+    rules = SCALE_RULES[format.scale]
+    if scale_rule is not None and scale_rule not in rules:
+        raise ValueError(
+            f"{operation}: {format} has no scale rule {scale_rule!r}. "
+            f"With {format.scale} scales, use one of {', '.join(rules)}."
+        )
+    return scale_rule or rules[0]

@@ -21,21 +21,26 @@ class Choice:
 
     primitive: str
     operands: tuple[str, ...]
-    outcome: Kernel | Declined
+    _outcome: Kernel | Declined
 
     @property
     def kernel(self) -> str | None:
         """The kernel's name, or None for the portable lowering."""
-        return self.outcome.name if isinstance(self.outcome, Kernel) else None
+        return self._outcome.name if isinstance(self._outcome, Kernel) else None
 
     @property
     def reason(self) -> str | None:
         """Why no kernel applies, or None if one does."""
-        return self.outcome.reason if isinstance(self.outcome, Declined) else None
+        return self._outcome.reason if isinstance(self._outcome, Declined) else None
 
     def __repr__(self) -> str:
         lowering = self.kernel or f"portable, because {self.reason}"
         return f"{self.primitive}({', '.join(self.operands)}): {lowering}"
+
+
+def outcome_of(choice: Choice) -> Kernel | Declined:
+    """What the selector returned, for the project's own tools. It is not public."""
+    return choice._outcome
 
 
 class Explanation(tuple[Choice, ...]):
@@ -51,8 +56,12 @@ def explain(
     """Lower `fn(*args, **kwargs)` without running it, and report what each primitive became.
 
     An array may be given as a `jax.ShapeDtypeStruct`; an argument that holds no array is static.
-    `platform` lowers for a device that this machine need not have, and "rocm" then takes its
-    target from `use_backend(rocm_arch=...)`. Identical uses of a primitive may appear only once.
+    `platform` ("cpu", "cuda", "rocm" or "tpu") lowers for a device that this machine need not have,
+    and "rocm" then takes its target from `use_backend(rocm_arch=...)`.
+
+    The result is a tuple in program order, which prints one entry to a line. An entry has the
+    `primitive`'s name, the types of its `operands`, and either the name of its `kernel` or the
+    `reason` that it has none. Identical uses of a primitive may appear only once.
 
     >>> with mx.use_backend("portable"):
     ...     mx.explain(mx.quantize, jnp.ones((4, 64)), mx.mxfp4)

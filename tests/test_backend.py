@@ -45,9 +45,12 @@ def test_importing_starts_no_backend_and_reads_the_environment():
     assert result.stdout.split() == ["3", "portable", "avx2"], result.stderr
 
 
-def test_a_bad_variable_is_named():
-    result = run_python("import jax_mx", JAX_MX_BACKEND="fast")
-    assert "ValueError: JAX_MX_BACKEND: unknown value 'fast'. Use one of auto" in result.stderr
+@pytest.mark.parametrize(
+    ("variable", "first"), [("JAX_MX_BACKEND", "auto"), ("JAX_MX_ROCM_ARCH", "gfx950")]
+)
+def test_a_bad_variable_is_named(variable, first):
+    result = run_python("import jax_mx", **{variable: "fast"})
+    assert f"ValueError: {variable}: unknown value 'fast'. Use one of {first}" in result.stderr
 
 
 def test_the_choice_is_part_of_the_cache_key_of_jit():

@@ -65,6 +65,10 @@ def quantize_rows(function):
         (call(format=mx.nvfp4, tensor_scale=0.0), ValueError, ["0.0", "positive"]),
         (call(format=mx.nvfp4, tensor_scale=-1), ValueError, ["-1.0", "positive"]),
         (call(format=mx.nvfp4, tensor_scale=np.nan), ValueError, ["nan", "finite"]),
+        (lambda: function("mxfp4", X), TypeError, ["got str", "Arrays come first"]),
+        (lambda: function(mx.mxfp4, X), TypeError, ["got Format", "Arrays come first"]),
+        (call({"w": X}), TypeError, ["got dict", "mx.quantize_tree"]),
+        (call(key=jax.random.key), TypeError, ["got function", "Call it"]),
         (call(key=3), TypeError, ["got 3", "jax.random.key"]),
     )
 
@@ -75,6 +79,19 @@ def from_packed(data=DATA, scales=SCALES, format=mx.mxfp4, **options):
 
 def altered(**changes):
     return dataclasses.replace(mxfp4(), **changes)
+
+
+def gradient():
+    q = mx.quantize(X, mx.mxfp4, straight_through=True)
+    return jax.grad(lambda q: mx.dequantize(q).sum(), allow_int=True)(q)
+
+
+def trained(numbers=(((1,), (1,)), ((), ())), recipe=mx.recipes.nvfp4, **options):
+    return lambda: mx.dot_general(X, X, numbers, recipe=recipe, **options)
+
+
+def convolved(**options):
+    return lambda: mx.ops.conv_general_dilated(X[None], X[None], (1,), "VALID", **options)
 
 
 def matmul(a, b, **options):
@@ -152,6 +169,8 @@ BAD_CALLS = [
     ),
     *refused(
         "dequantize",
+        (lambda: mx.dequantize({"w": mxfp4()}), TypeError, ["got dict", "is_leaf"]),
+        (lambda: mx.dequantize(gradient()), TypeError, ["is a gradient", "`carrier`"]),
         (lambda: mx.dequantize(X), TypeError, ["ndarray", "mx.quantize"]),
         (lambda: mx.dequantize(mxfp4(), E4M3), TypeError, ["float8_e4m3fn", "float32"]),
         (lambda: mx.dequantize(altered(data=DATA[:2])), ValueError, ["(2, 32)", "partition_specs"]),
@@ -190,7 +209,22 @@ BAD_CALLS = [
     *refused(
         "use_backend",
         (lambda: mx.use_backend("cuda"), ValueError, ["'cuda'", "portable"]),
-        (lambda: mx.use_backend("auto", cpu_isa="sse"), ValueError, ["'sse'", "baseline"]),
+        (lambda: mx.use_backend("auto", cpu_isa="sse"), ValueError, ["cpu_isa 'sse'", "avx2"]),
+        (lambda: mx.use_backend("auto", rocm_arch="mi300"), ValueError, ["rocm_arch", "gfx942"]),
+    ),
+    *refused(
+        "dot_general",
+        (trained(((1,), (1,))), TypeError, ["((1,), (1,))", "lhs_batch", "mx.einsum"]),
+        (trained(recipe="nvfp4"), TypeError, ["'nvfp4'", "mx.recipes."]),
+        (trained(recipe=mx.nvfp4), TypeError, ["got nvfp4", "mx.recipes."]),
+    ),
+    *refused(
+        "einsum",
+        (lambda: mx.einsum("ak,bk", X, X, recipe=None, key=0), TypeError, ["got 0", "random.key"]),
+    ),
+    *refused(
+        "conv_general_dilated",
+        (convolved(recipe=mx.recipes.nvfp4, key=0), TypeError, ["got 0", "jax.random.key"]),
     ),
     *refused(
         "MXArray.mT",
@@ -208,12 +242,54 @@ def test_bad_input_is_refused_while_tracing(operation, call, kind, words):
     assert [word for word in words if word not in message] == [], message
 
 
-def test_a_traced_axis_is_refused():
-    with pytest.raises(TypeError, match="quantize: axis must be one static integer"):
-        jax.jit(lambda axis: mx.quantize(X, mx.mxfp4, axis=axis))(0)
+@pytest.mark.parametrize(
+    ("start", "call"),
+    [
+        ("quantize: axis", lambda n: mx.quantize(X, mx.mxfp4, axis=n)),
+        ("quantize: block_rows", lambda n: mx.quantize(X, mx.mxfp4, block_rows=n)),
+        ("pack: bits", lambda n: mx.pack(DATA, n)),
+        ("unpack: bits", lambda n: mx.unpack(DATA, n)),
+        ("hadamard: size", lambda n: mx.hadamard(X, size=n)),
+    ],
+)
+def test_a_traced_option_is_refused(start, call):
+    with pytest.raises(TypeError, match=f"^{start} must be one static integer.*static_argnames"):
+        jax.jit(call)(2)
 
 
-@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
-def test_packed_codes_do_not_pass_for_values(convert):
+AS_VALUES = "np.asarray(q); jnp.asarray(q); np.abs(q); np.sum(q); float(q); -q; abs(q); q > 0; "
+AS_VALUES += "q + 1; 2 * q; q / 2; q**2; q - q; X * q; jnp.asarray(X) + q; np.matmul(X, q.T, out=X)"
+
+
+@pytest.mark.parametrize("expression", AS_VALUES.split("; "))
+def test_packed_codes_do_not_pass_for_values(expression):
     with pytest.raises(TypeError, match=r"mx\.dequantize"):
-        convert(mxfp4())
+        eval(expression, {"np": np, "jnp": jnp, "X": X, "q": mxfp4()})
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("astype", "Call mx.dequantize(q) to get its values."),
+        ("sum", "Call mx.dequantize(q) to get its values."),
+        ("dequantize", "Call mx.dequantize(q) to get its values."),
+        ("block_until_ready", "call jax.block_until_ready(q)."),
+        ("scale", "has no attribute 'scale'"),
+    ],
+)
+def test_a_missing_method_says_what_to_call(name, ending):
+    with pytest.raises(AttributeError) as error:
+        getattr(mxfp4(), name)
+    assert str(error.value).endswith(ending)
+
+
+def test_numpy_multiplies_on_either_side():
+    q = mx.quantize(X, mx.mxfp4)
+    for product in (X @ q.T, np.matmul(X, q.T), np.matmul(q, X.T)):
+        np.testing.assert_array_equal(product, np.full((4, 4), 64))
+
+
+def test_a_gradient_prints_the_types_of_its_leaves():
+    assert repr(gradient()) == (
+        "MXArray(data=float0[4,32], scales=float0[4,2], carrier=float32[4,64], mxfp4, axis=-1)"
+    )

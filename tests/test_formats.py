@@ -10,6 +10,7 @@ import oracle
 import pytest
 
 import jax_mx as mx
+from jax_mx.formats import FORMATS
 
 NAMED = {
     "mxfp8_e4m3": ("e4m3", 32, "e8m0", 8.25),
@@ -31,6 +32,11 @@ def test_named_formats_have_their_standard_parameters(name):
     assert parameters == NAMED[name]
     assert repr(format) == name
     assert mx.Format(*NAMED[name][:3]) == format
+
+
+def test_every_named_format_is_exported():
+    assert set(NAMED) < set(FORMATS) <= set(mx.__all__)
+    assert {name: getattr(mx, name) for name in FORMATS} == FORMATS
 
 
 def test_mxfp8_is_the_e4m3_form():

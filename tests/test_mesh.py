@@ -1,5 +1,6 @@
 """Every primitive on four devices: Auto axes, Explicit axes, and inside `shard_map`."""
 
+import dataclasses
 import functools
 import re
 
@@ -233,6 +234,22 @@ def test_vmap_over_a_sharded_axis_has_a_tensor_scale_and_a_key_per_example(mesh)
     result = jax.jit(convert)(place(mesh, x, "a", None, "b"), place(mesh, keys, "a"))
     expected = [oracle.fake_quantize(x[i], mx.nvfp4, key=keys[i]) for i in range(4)]
     assert_same_bits(result, np.stack(expected))
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_vmap_over_a_sharded_leaf_splits_the_leaves_that_were_never_placed(transform):
+    q, factors = packed(W, mx.nvfp4, axis=0), np.exp2(np.arange(4, dtype=np.float32))
+    mesh = make_mesh(AxisType.Explicit, AxisType.Explicit)
+    scales = place(mesh, factors[:, None] * np.asarray(q.tensor_scale), "a")
+
+    def use(tensor_scale):
+        w = dataclasses.replace(q, tensor_scale=tensor_scale)
+        return X @ w, mx.dequantize(w)
+
+    product, values = transform(jax.vmap(use))(scales)
+    assert jax.typeof(product).sharding.spec == P("a", None, None)
+    assert_same_bits(values, factors[:, None, None] * values_of(q))
+    assert_is_product(product, X, np.asarray(values))
 
 
 def test_shard_map_uses_the_kernels_with_local_indices_and_tensor_scales(mesh):

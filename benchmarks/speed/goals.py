@@ -114,7 +114,7 @@ def _dequantize(size: int, format: mx.Format) -> list[Contestant]:
         jitted(OURS, mx.dequantize, packed, expected),
         jitted(
             "tuned jnp",
-            lambda q: jnp_peers.tuned_dequantize(q.leaves[:2], format),
+            lambda q: jnp_peers.tuned_dequantize((q.data, q.scales), format),
             packed,
             expected,
         ),
@@ -156,7 +156,12 @@ def _matmul(size: int, m: int, format: mx.Format, both: bool) -> list[Contestant
         narrow = rotation(jnp_peers.plain_quantize(w, format))
         narrow_x = jnp_peers.plain_quantize(x, format) if both else x
         peers: list[tuple[str, Any, Any, Any]] = [
-            ("tuned jnp", lambda x, q: jnp_peers.tuned_matmul(x, q.leaves[:2], format), x, packed),
+            (
+                "tuned jnp",
+                lambda x, q: jnp_peers.tuned_matmul(x, (q.data, q.scales), format),
+                x,
+                packed,
+            ),
             ("plain jnp", lambda x, q: x @ jnp_peers.plain_dequantize(q).T, x, narrow),
             ("lax.scaled_dot", _scaled_dot, narrow_x, narrow),
         ]

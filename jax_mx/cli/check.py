@@ -23,7 +23,7 @@ import jax_mx as mx
 from jax_mx.backend import ROCM_ARCHS, current_backend
 from jax_mx.cli.check_cases import Case, cases
 from jax_mx.lowering_rules.dispatch import Declined
-from jax_mx.lowering_rules.explain import Explanation, explain
+from jax_mx.lowering_rules.explain import Explanation, explain, outcome_of
 from jax_mx.lowering_rules.rocm import compiler, rules
 
 # Of the largest result. Summing in f32 costs about 1e-6, and one misplaced element about 1e-2.
@@ -137,7 +137,7 @@ def _outcomes(case: Case) -> Iterator[tuple[str, str]]:
     arguments = case.make_arguments()
     with _usual_backend():
         choices = explain(case.function, *arguments)
-    for outcome in (choice.outcome for choice in choices):
+    for outcome in map(outcome_of, choices):
         if isinstance(outcome, Declined):  # A warning marks a kernel that should have been there.
             yield "FAIL" if outcome.warn else "skip", outcome.reason
             return

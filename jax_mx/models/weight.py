@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mx import compat
-from jax_mx.array import MXArray, dequantize
+from jax_mx.array import MXArray, dequantize, packing_of
 from jax_mx.models.rotated import RotatedArray
 from jax_mx.primitives.packing import from_stored
 from jax_mx.training import Hadamard
@@ -48,7 +48,7 @@ class Weight:
     @classmethod
     def of(cls, x: MXArray | RotatedArray) -> Weight:
         q, hadamard = (x, None) if isinstance(x, MXArray) else (x.packed, x.hadamard)
-        q.packing("quantized")
+        packing_of("quantized", q)
         return cls(q, q.axis, x.shape[q.axis], q.dtype, hadamard)
 
     @property

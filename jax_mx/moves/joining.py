@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mx.moves.stored import Stored, cut_message, each_leaf, extents, guarded
+from jax_mx.moves.guard import guarded
+from jax_mx.moves.stored import Stored, cut_message, each_leaf, extents
 from jax_mx.primitives.packing import Leaves, to_stored
 
 

@@ -1,4 +1,4 @@
-"""The view of an `MXArray` that the moves work on, and the check that blocks stay whole."""
+"""The view of an `MXArray` that the moves work on, and the error for cutting a block."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_mx.formats import Format
 from jax_mx.primitives.packing import Leaves, from_stored
@@ -63,38 +61,3 @@ def cut_message(operation: str, x: Stored, what: str, fix: str) -> str:
         f"{x.format.block_size} values along axis {x.axis % x.ndim} share one scale. {fix}, "
         "quantize along another axis, or call mx.dequantize first."
     )
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_example(flag: jax.Array) -> jax.Array:
-    """`flag`, or under `vmap` one flag for the batch: a `cond` on many would run both branches."""
-    return flag
-
-
-@_in_any_example.def_vmap
-def _reduce_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _in_any_example(jnp.any(flags)), False
-
-
-def guarded(x: jax.Array, wrong: jax.Array, message: str) -> jax.Array:
-    """Return `x`, or raise if any of `wrong` is set: now if it is known, else when the code runs.
-
-    The run-time check reaches the host only to fail. `x` depends on it so that it is not dropped.
-    """
-
-    def check(flag: Any) -> Any:
-        if np.any(flag):
-            raise ValueError(message)
-        return np.asarray(flag)
-
-    def on_host(flag: jax.Array) -> jax.Array:
-        result = jax.ShapeDtypeStruct((), bool)
-        return flag | jax.pure_callback(check, result, flag, vmap_method="expand_dims")
-
-    flag = jnp.any(wrong)
-    if isinstance(flag, jax.core.Tracer):
-        flag = _in_any_example(flag)
-    if not isinstance(flag, jax.core.Tracer):
-        check(flag)
-        return x
-    return jnp.where(lax.cond(flag, on_host, lambda flag: flag, flag), 0, x)

@@ -1,4 +1,8 @@
-"""Convolution, pooling and data movement for fp8 and block-scaled arrays."""
+"""Convolution, pooling and data movement for fp8 and block-scaled arrays.
+
+The moves copy packed bytes, never round, and carry a straight-through gradient. One that would cut
+a block raises a ValueError. Given plain arrays, they call JAX's own functions.
+"""
 
 from jax_mx.ops.convolution import conv_general_dilated, conv_transpose
 from jax_mx.ops.moving import concatenate, dynamic_update_slice, flip, pad, stack, tile, zeros

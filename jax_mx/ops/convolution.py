@@ -15,12 +15,11 @@ from jax_mx.moves.shaping import integers
 from jax_mx.ops import patches
 from jax_mx.ops.moving import flip
 from jax_mx.ops.patches import Geometry
-from jax_mx.ops.values import operand, widen
+from jax_mx.ops.values import Padding, operand, widen
 from jax_mx.primitives import checks
+from jax_mx.primitives.noise import check_key
 from jax_mx.primitives.tangents import tangent_dtype
-from jax_mx.training import Recipe
-
-Padding = str | Sequence[tuple[int, int]]
+from jax_mx.training.recipe import Recipe, check_recipe
 
 
 def conv_general_dilated(
@@ -187,11 +186,8 @@ def _convolve(
     recipe: Recipe | None,
     key: jax.Array | None,
 ) -> jax.Array:
-    if recipe is not None and not isinstance(recipe, Recipe):
-        raise TypeError(
-            f"{operation}: recipe must be a Recipe or None, got {recipe!r}. "
-            "Use a preset, such as mx.recipes.mxfp8."
-        )
+    check_recipe(operation, recipe)
+    check_key(operation, key)
     dtype = tangent_dtype(lhs.dtype, rhs.dtype)
     if preferred_element_type is not None:
         dtype = checks.wide_dtype(operation, "preferred_element_type", preferred_element_type)

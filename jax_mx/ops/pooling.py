@@ -14,13 +14,11 @@ from jax.typing import ArrayLike
 
 from jax_mx.array import MXArray
 from jax_mx.moves.shaping import integers
-from jax_mx.ops.values import operand, widen
+from jax_mx.ops.values import Padding, operand, widen
 from jax_mx.primitives import checks
 from jax_mx.primitives.saturating_cast import saturating_cast
 from jax_mx.primitives.scaling_truncf import scaling_truncf
 from jax_mx.primitives.tangents import tangent_dtype
-
-Padding = str | Sequence[tuple[int, int]]
 
 
 class _Window(NamedTuple):
@@ -84,7 +82,9 @@ def avg_pool(
     """Average over windows of `x[*batch, *spatial, channels]`. `strides` are 1 by default.
 
     Sums are in f32 or better and padding is not counted. The result is rounded once to `x.dtype`,
-    and is a plain array also for an `MXArray`.
+    and is a plain array also for an `MXArray`. `padding` is "VALID", "SAME", "SAME_LOWER", or a
+    (before, after) pair per spatial axis, each less than the window. It is differentiable in a
+    dense or straight-through `x`.
 
     >>> mx.ops.avg_pool(jnp.ones((7, 7, 1), jnp.float8_e4m3fn), (7, 7))
     Array([[[1]]], dtype=float8_e4m3fn)
@@ -108,6 +108,7 @@ def max_pool(
     """The maximum over windows of `x[*batch, *spatial, channels]`. `strides` are 1 by default.
 
     Padding never wins, and a NaN always does. The result is a plain array of `x.dtype`.
+    `padding` is as in `avg_pool`. The gradient goes to each window's maximum.
 
     >>> x = jnp.array([[-3.0], [-2.0], [-448.0]], jnp.float8_e4m3fn)
     >>> mx.ops.max_pool(x, (2,), padding="SAME").ravel().tolist()

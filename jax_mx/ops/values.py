@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_mx.array import MXArray, dequantize
+from jax_mx.array import MXArray, dequantize, packing_of
 from jax_mx.primitives import checks
 from jax_mx.primitives.scaling_extf import scaling_extf
+
+Padding = str | Sequence[tuple[int, int]]
 
 
 def operand(operation: str, name: str, x: Any) -> MXArray | jax.Array:
     """Accept an `MXArray` or an array of any float type."""
     if not isinstance(x, MXArray):
         return checks.float_array(operation, name, x)
-    x.packing(operation)
+    packing_of(operation, x)
     return x
 
 

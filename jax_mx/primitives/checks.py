@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mx.formats import ELEMENTS, Element
+from jax_mx.formats import ELEMENTS, Element, Format
 
 _NARROW = {element.dtype: element for element in ELEMENTS.values() if element.dtype is not None}
 _WIDE_NAMES = "float32, bfloat16, float16 or float64"
@@ -18,9 +19,28 @@ def is_wide(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize > 1
 
 
+def require_static(operation: str, **options: Any) -> None:
+    for name, value in options.items():
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(
+                f"{operation}: {name} must be one static integer, but it is traced. Close over "
+                "it, or list it in jax.jit's `static_argnames`."
+            )
+
+
+def _way_to_an_array(x: Any) -> str:
+    if hasattr(x, "scales"):
+        return "Call mx.dequantize"
+    if isinstance(x, str | Format):
+        return "Arrays come first, and then the format or dtype"
+    if isinstance(x, Mapping):
+        return "Pass one of its arrays, or give a tree of weights to mx.quantize_tree"
+    return "Convert it with jnp.asarray"
+
+
 def as_array(operation: str, name: str, x: Any) -> jax.Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float):
-        fix = "Call mx.dequantize" if hasattr(x, "scales") else "Convert it with jnp.asarray"
+        fix = _way_to_an_array(x)
         raise TypeError(f"{operation}: {name} must be an array, got {type(x).__name__}. {fix}.")
     if str(getattr(x, "dtype", "")).startswith("float6_"):
         raise TypeError(
@@ -97,6 +117,7 @@ def narrow_element(operation: str, dtype: Any) -> Element:
 
 def axis_from_end(operation: str, axis: Any, shape: tuple[int, ...]) -> int:
     """Normalise `axis` to a negative number, which stays valid when `vmap` adds leading axes."""
+    require_static(operation, axis=axis)
     if not isinstance(axis, int | np.integer):
         raise TypeError(f"{operation}: axis must be one static integer, got {axis!r}.")
     if not shape:

@@ -48,25 +48,35 @@ def _digest(words: jax.Array) -> jax.Array:
     return jnp.stack([offset, stream])
 
 
+def check_key(operation: str, key: Any) -> None:
+    """Accept None, or one key of either of JAX's kinds."""
+    if key is None:
+        return
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    if is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        shape = key.shape
+    elif is_array and key.dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):
+        shape = key.shape[:-1]
+    else:
+        got = repr(key) if isinstance(key, int | float | str) else type(key).__name__
+        got = f"{key.dtype}{list(key.shape)}" if is_array else got
+        fix = " Call it to draw a key." if callable(key) else ""
+        raise TypeError(f"{operation}: key must come from jax.random.key(seed), got {got}.{fix}")
+    if shape:
+        raise ValueError(
+            f"{operation}: expected one key, got an array of {shape} keys. "
+            "Map over them with jax.vmap."
+        )
+
+
 def seed_and_strides(
     operation: str, key: Any, shape: tuple[int, ...]
 ) -> tuple[jax.Array | None, Strides | None]:
     """The operand and the parameter that round an array of `shape` with `key`, if there is one."""
     if key is None:
         return None, None
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        words = jax.random.key_data(key)
-    elif dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):
-        words = key
-    else:
-        got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
-        raise TypeError(f"{operation}: key must come from jax.random.key(seed), got {got}.")
-    if words.ndim != 1:
-        raise ValueError(
-            f"{operation}: expected one key, got an array of {words.shape[:-1]} keys. "
-            "Map over them with jax.vmap."
-        )
+    check_key(operation, key)
+    words = key if key.dtype == np.uint32 else jax.random.key_data(key)
     return _digest(words), tuple(math.prod(shape[i + 1 :]) % 2**32 for i in range(len(shape)))
 
 

@@ -12,12 +12,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_mx.primitives import base, checks
-from jax_mx.primitives.sharding import (
-    mesh_of,
-    require_whole_blocks,
-    result_type,
-    spec_of,
-)
+from jax_mx.primitives.sharding import mesh_of, require_whole_blocks, result_type, spec_of
 
 
 def pack(codes: ArrayLike, bits: int) -> jax.Array:
@@ -40,6 +35,8 @@ def pack(codes: ArrayLike, bits: int) -> jax.Array:
 def unpack(data: ArrayLike, bits: int, *, signed: bool = False) -> jax.Array:
     """Undo `pack`, giving uint8 codes, or sign-extended int8 ones with `signed=True`.
 
+    `data` is uint8. For 6 bits, its last axis must be a multiple of 3 bytes.
+
     >>> mx.unpack(jnp.array([0xF1], jnp.uint8), 4, signed=True).tolist()
     [1, -1]
     """
@@ -53,6 +50,7 @@ def unpack(data: ArrayLike, bits: int, *, signed: bool = False) -> jax.Array:
 
 
 def _check_last_axis(operation: str, shape: tuple[int, ...], bits: int, unit_bits: int) -> None:
+    checks.require_static(operation, bits=bits)
     if bits not in (2, 4, 6):
         raise ValueError(f"{operation}: bits must be 2, 4 or 6, got {bits!r}.")
     checks.axis_from_end(operation, -1, shape)

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from jax_mx.formats import Format
@@ -69,6 +70,12 @@ def check_leaves(
     operation: str, leaves: Leaves, format: Format, axis: int, length: int | None
 ) -> Packing:
     """Check that the leaves fit one another and the static part of their array."""
+    if getattr(leaves.data, "dtype", None) == jax.dtypes.float0:
+        raise TypeError(
+            f"{operation}: this MXArray is a gradient, which has no codes. The gradient of the "
+            "values is its `carrier` leaf, with the block axis last, if the array was quantized "
+            "with straight_through=True."
+        )
     for name, dtype in (("data", np.dtype(np.uint8)), ("scales", format.scale_dtype)):
         leaf = getattr(leaves, name)
         if getattr(leaf, "dtype", None) != dtype:
@@ -80,6 +87,7 @@ def check_leaves(
     if len(leaves.scales.shape) < -axis:
         raise ValueError(
             f"{operation}: scales of shape {leaves.scales.shape} have no block axis {axis}. "
+            "To map or scan over an axis, put it first and quantize along a later one. "
             + _STORED_AXES
         )
     *rows, blocks = leaves.scales.shape

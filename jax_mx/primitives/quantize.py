@@ -13,7 +13,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_mx.backend import current_backend
-from jax_mx.formats import SCALE_RULES, Format, as_format
+from jax_mx.formats import Format, as_format, as_scale_rule
 from jax_mx.primitives import base, checks, noise
 from jax_mx.primitives.packing import to_stored
 from jax_mx.primitives.sharding import (
@@ -65,14 +65,10 @@ def quantize_arguments(
     x = checks.wide_array(operation, "x", x)
     format = as_format(operation, format)
     axis = checks.axis_from_end(operation, axis, x.shape)
-    rules = SCALE_RULES[format.scale]
-    if scale_rule is not None and scale_rule not in rules:
-        raise ValueError(
-            f"{operation}: {format} has no scale rule {scale_rule!r}. "
-            f"With {format.scale} scales, use one of {', '.join(rules)}."
-        )
+    scale_rule = as_scale_rule(operation, format, scale_rule)
     rows = to_stored(x.shape, axis)[:-1]
     placement = mesh_of(jax.typeof(x)), to_stored(spec_of(jax.typeof(x)), axis)[:-1]
+    checks.require_static(operation, block_rows=block_rows)
     if not isinstance(block_rows, int | np.integer) or block_rows < 1:
         raise ValueError(f"{operation}: block_rows must be a positive integer, got {block_rows!r}.")
     if block_rows > 1 and not rows:
@@ -91,7 +87,7 @@ def quantize_arguments(
     return (x, tensor_scale, seed), {
         "format": format,
         "axis": axis,
-        "scale_rule": scale_rule or rules[0],
+        "scale_rule": scale_rule,
         "block_rows": int(block_rows),
         "strides": strides,
         "backend": current_backend(),

@@ -16,9 +16,7 @@ from jax_mx.backend import current_backend
 from jax_mx.formats import Element
 from jax_mx.primitives import base, checks, noise
 from jax_mx.primitives.scaling_extf import widen_tangent
-from jax_mx.primitives.sharding import (
-    result_type,
-)
+from jax_mx.primitives.sharding import result_type
 from jax_mx.primitives.tangents import cast_tangent, tangent_dtype
 
 
@@ -32,10 +30,15 @@ def saturating_cast(
 ) -> jax.Array:
     """Round to the narrow `dtype`, ties to even, stopping at its largest finite value.
 
-    Infinities saturate too, unless `keep_inf` lets them through to the plain conversion. NaN stays
-    NaN, or becomes zero in fp4 and fp6. With `key` the rounding is stochastic. `store_as` returns
-    the rounded values in a wide array, which fp6 requires and which keeps gradients wide. The
-    gradient is straight-through, and zero where the value saturates.
+    - `dtype`: float8_e4m3fn, float8_e5m2, their fnuz forms, float6_e2m3fn, float6_e3m2fn or
+      float4_e2m1fn.
+    - `keep_inf`: let an infinity through to the plain conversion, instead of saturating it.
+    - `key`: a JAX random key, with which the rounding is stochastic.
+    - `store_as`: a wide dtype that holds the rounded values. fp6 requires it, and it keeps
+      gradients wide.
+
+    NaN stays NaN, or becomes zero in fp4 and fp6. The gradient is straight-through, and zero where
+    the value saturates.
 
     >>> float(mx.saturating_cast(1000.0, jnp.float8_e4m3fn))
     448.0

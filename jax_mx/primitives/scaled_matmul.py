@@ -19,12 +19,7 @@ from jax_mx.backend import Backend
 from jax_mx.primitives import base
 from jax_mx.primitives.dequantize import check_shards, stored_tangent, stored_values
 from jax_mx.primitives.packing import Packing
-from jax_mx.primitives.sharding import (
-    axis_names,
-    mesh_of,
-    result_type,
-    spec_of,
-)
+from jax_mx.primitives.sharding import axis_names, mesh_of, result_type, spec_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,13 +183,8 @@ def _scaled_matmul_batch(
 ) -> tuple[jax.Array, int | None]:
     if all(dim is None for dim in dims):
         return base.bind(scaled_matmul_p, *flat, a=a, **params), None
-    leaves = []
-    for side, side_dims in zip(split(flat, a), split(dims, a), strict=True):
-        shared = all(dim is None for dim in side_dims)  # It broadcasts, and is not copied.
-        leaves += [
-            x[None] if shared else compat.batch_at_front(axis_data, x, dim)
-            for x, dim in zip(side, side_dims, strict=True)
-        ]
+    shared = [all(dim is None for dim in side) for side in split(dims, a) for _ in side]
+    leaves = base.batch_at_front(axis_data, flat, dims, shared)
     if (sharding := params["out_sharding"]) is not None:
         spec = PartitionSpec(compat.batch_mesh_axis(axis_data), *sharding.spec)
         params["out_sharding"] = sharding.update(spec=spec)

@@ -16,13 +16,14 @@ from jax.interpreters import ad
 from jax_mx.backend import Backend
 from jax_mx.primitives import base
 from jax_mx.primitives.checks import is_wide
-from jax_mx.primitives.sharding import (
-    result_type,
-)
+from jax_mx.primitives.sharding import result_type
 
 
 class GradientWarning(UserWarning):
-    """A gradient is coarser than the user may expect, or part of it is held constant."""
+    """A gradient is coarser than the user may expect, or part of it is held constant.
+
+    Differentiating through a narrow array gives it, and so does `to_e8m0`.
+    """
 
 
 def warn(message: str) -> None:

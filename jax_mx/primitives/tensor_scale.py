@@ -13,10 +13,7 @@ from jax.core import ShapedArray
 from jax_mx.backend import current_backend
 from jax_mx.formats import Format
 from jax_mx.primitives import base, checks
-from jax_mx.primitives.sharding import (
-    result_type,
-    spec_of,
-)
+from jax_mx.primitives.sharding import result_type, spec_of
 
 
 def computed_tensor_scale(x: jax.Array, format: Format) -> jax.Array:

@@ -11,9 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_mx.formats import E8M0_DTYPE
 from jax_mx.primitives import base, checks, tangents
-from jax_mx.primitives.sharding import (
-    result_type,
-)
+from jax_mx.primitives.sharding import result_type
 
 _ROUNDINGS = ("toward_zero", "nearest", "up")
 

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx.array import MXArray
 from jax_mx.primitives import checks
+from jax_mx.primitives.noise import check_key
 from jax_mx.training import layout, products
 from jax_mx.training.layout import Operand
 from jax_mx.training.recipe import Recipe, check_recipe
-from jax_mx.training.rotation import check_key
 
 
 def dot_general(
@@ -34,16 +34,17 @@ def dot_general(
     The contracted axes are flattened into one, in the order given, and so are each operand's free
     axes. Each product takes its blocks along the axis that it contracts, at any length, and
     accumulates in f32 or better whatever `precision` is. `key` is needed only when a random
-    product is traced, and should be fresh on every step.
+    product is traced, and should be fresh on every step. `Recipe` describes the gradients.
 
     An `MXArray` operand is used as it is. `recipe=None` quantizes nothing, and for two plain
     arrays is `lax.dot_general` itself.
 
     >>> x, w = jnp.ones((2, 3)), jnp.full((3, 1), 1.3)
-    >>> dot_general(x, w, (((1,), (0,)), ((), ())), recipe=mx.recipes.mxfp8).tolist()
+    >>> mx.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=mx.recipes.mxfp8).tolist()
     [[3.75], [3.75]]
     """
     check_recipe("dot_general", recipe)
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = _axis_lists(dimension_numbers)
     if recipe is None and not isinstance(lhs, MXArray) and not isinstance(rhs, MXArray):
         options: Any = (dimension_numbers, precision, preferred_element_type)
         return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
@@ -55,9 +56,6 @@ def dot_general(
         checks.wide_dtype("dot_general", "preferred_element_type", preferred_element_type)
     result = _result_type(lhs, rhs, dimension_numbers, preferred_element_type, out_sharding)
 
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = (
-        [[int(i) for i in axes] for axes in pair] for pair in dimension_numbers
-    )
     rows = [i for i in range(lhs.ndim) if i not in (*lhs_summed, *lhs_batch)]
     columns = [i for i in range(rhs.ndim) if i not in (*rhs_summed, *rhs_batch)]
     x = layout.merge(lhs, [*([i] for i in lhs_batch), rows, lhs_summed])
@@ -69,6 +67,18 @@ def dot_general(
     sharding = layout.explicit(result.sharding.mesh, layout.merged_spec(spec, groups))
     product = products.matmul(x, w, key, recipe, result.dtype, sharding)
     return layout.reshape(product, result.shape, spec)
+
+
+def _axis_lists(dimension_numbers: Any) -> list[list[list[int]]]:
+    try:
+        (a, b), (c, d) = dimension_numbers
+        return [[[int(i) for i in axes] for axes in pair] for pair in ((a, b), (c, d))]
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"dot_general: got dimension_numbers={dimension_numbers!r}. Give the static axes "
+            "((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch)), such as "
+            "(((1,), (0,)), ((), ())) for two matrices, or use mx.einsum."
+        ) from None
 
 
 def _for_operands(recipe: Recipe, **operands: Operand) -> Recipe:

@@ -37,8 +37,10 @@ def grouped_matmul(
     have rows are read, one at a time and still packed. Precision and derivatives are those of
     `scaled_matmul`, and it too is fastest with blocks along K.
 
+    Sizes that are negative or overrun `M` are an error if known, and are cut to fit if traced.
+
     >>> experts = mx.quantize(jnp.arange(3.0).reshape(3, 1, 1), mx.mxfp4, axis=1)
-    >>> grouped_matmul(jnp.ones((4, 1)), experts, jnp.array([0, 2, 1])).tolist()
+    >>> mx.grouped_matmul(jnp.ones((4, 1)), experts, jnp.array([0, 2, 1])).tolist()
     [[1.0], [1.0], [2.0], [0.0]]
     """
     lhs = layout.as_operand("grouped_matmul", "lhs", lhs)

@@ -7,6 +7,7 @@ expert for every tile. Hence primitives, whose derivatives are one another:
     outer(x[M, K], y[M, N], bounds) -> [G, K, N]        x[rows of g].T @ y[rows of g]
 
 Group `g` has the rows from `bounds[g]` up to `bounds[g + 1]`. Both results are f32 or f64.
+The lowerings are here because they know no backend: each `scaled_matmul` in them picks its own.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_mx.array import MXArray, scaled_matmul
-from jax_mx.backend import Backend, use_backend
+from jax_mx.array import MXArray, leaves_of, packing_of, scaled_matmul
+from jax_mx.backend import Backend, restore_backend
 from jax_mx.primitives import base
 from jax_mx.primitives.dequantize import stored_tangent
 from jax_mx.primitives.sharding import result_type
@@ -51,7 +52,7 @@ def _over_tiles(
 
     `take` cuts the tile that begins at `start` from an operand; `inside` marks the group's rows.
     """
-    zeros, _ = layout.varying_alike((jnp.zeros(result.shape, result.dtype), bounds))
+    zeros, _ = base.varying_alike((jnp.zeros(result.shape, result.dtype), bounds))
     groups = len(bounds) - 1
     if not rows or not groups:
         return zeros
@@ -74,7 +75,7 @@ def _over_tiles(
 
 
 def _multiply(a: Operand, b: Operand, dtype: Any, backend: Backend) -> jax.Array:
-    with use_backend(backend.name, cpu_isa=backend.cpu_isa, rocm_arch=backend.rocm_arch):
+    with restore_backend(backend):
         return scaled_matmul(a, b, preferred_element_type=dtype)
 
 
@@ -115,8 +116,8 @@ def _outer_abstract_eval(
 def _tangent_of_values(x: Operand, dot: Any, **params: Any) -> jax.Array | None:
     if not isinstance(x, MXArray):
         return None if base.is_zero(dot) else dot
-    leaves, dots = ([leaf for leaf in q.leaves if leaf is not None] for q in (x, dot))
-    stored = stored_tangent(leaves, dots, x.packing("grouped_matmul"), **params)
+    leaves, dots = ([leaf for leaf in leaves_of(q) if leaf is not None] for q in (x, dot))
+    stored = stored_tangent(leaves, dots, packing_of("grouped_matmul", x), **params)
     return None if stored is None else jnp.moveaxis(stored, -1, x.axis)
 
 

@@ -5,26 +5,24 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_mx import compat
-from jax_mx.array import MXArray, dequantize
+from jax_mx.array import MXArray, dequantize, packing_of
 from jax_mx.primitives import checks, sharding
 from jax_mx.primitives.packing import from_stored
 
-T = TypeVar("T")
 Operand = jax.Array | MXArray
 Groups = Sequence[Sequence[int]]
 
 
 def as_operand(operation: str, name: str, x: Any) -> Operand:
     if isinstance(x, MXArray):
-        x.packing(operation)
+        packing_of(operation, x)
         return x
     return checks.wide_array(operation, name, x)
 
@@ -38,8 +36,7 @@ def spec_of(x: Operand) -> tuple[Any, ...]:
 
 def mesh_of(*arrays: Any) -> Any:
     """The abstract mesh of the arrays, which is empty if they have none."""
-    mesh = sharding.mesh_of(*map(jax.typeof, jax.tree.leaves(arrays)))
-    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    return sharding.mesh_of(*map(jax.typeof, jax.tree.leaves(arrays)))
 
 
 def explicit(mesh: Any, spec: Sequence[Any]) -> NamedSharding | None:
@@ -62,20 +59,6 @@ def require_whole_blocks(operation: str, x: Operand, axis: int, size: int, unit:
     """Refuse an axis whose Explicit shards would cut a block, rather than gather it."""
     entry = spec_of(x)[axis]
     sharding.require_whole_blocks(operation, mesh_of(x), entry, x.shape[axis], size, unit)
-
-
-def varying_alike(tree: T) -> T:
-    """Make all leaves vary over the same `shard_map` axes.
-
-    Outside a custom derivative, this leaves it to JAX to sum the gradient of a shared operand.
-    """
-    varying = frozenset().union(*map(compat.varying_axes, jax.tree.leaves(tree)))
-
-    def aligned(x: jax.Array) -> jax.Array:
-        missing = varying - compat.varying_axes(x)
-        return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-    return jax.tree.map(aligned, tree)
 
 
 def merge(x: Operand, groups: Groups) -> Operand:

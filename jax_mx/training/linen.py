@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-from flax import linen
 
 from jax_mx.training.dot import dot_general
 from jax_mx.training.recipe import Recipe, check_recipe
 from jax_mx.training.subscripts import einsum
+
+try:
+    from flax import linen
+except ModuleNotFoundError as error:
+    error.add_note("The Flax adapters need an extra: pip install 'jax-mx[flax]'")
+    raise
 
 __all__ = ["DotGeneral", "Einsum"]
 
@@ -19,6 +24,12 @@ class _Adapter(linen.Module):
 
     def _key(self) -> jax.Array | None:
         check_recipe(type(self).__name__, self.recipe)
+        if self.scope is None:
+            raise ValueError(
+                f"{type(self).__name__}: this is the Linen adapter, but no Linen module holds it. "
+                "Call it through `init` or `apply`, or for an NNX layer import it from "
+                "jax_mx.training.nnx."
+            )
         random = self.recipe is not None and self.recipe.needs_key
         # During `init`, Flax falls back on the "params" key.
         available = self.has_rng("rounding") or self.is_initializing()

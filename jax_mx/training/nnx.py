@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-from flax import nnx
 
 from jax_mx.training.dot import dot_general
 from jax_mx.training.recipe import Recipe, check_recipe
 from jax_mx.training.subscripts import einsum
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:
+    error.add_note("The Flax adapters need an extra: pip install 'jax-mx[flax]'")
+    raise
 
 __all__ = ["DotGeneral", "Einsum"]
 
@@ -43,6 +48,8 @@ def _stream(name: str, rngs: nnx.Rngs) -> nnx.RngStream:
 
 class DotGeneral(_Adapter):
     """`mx.dot_general` for the `dot_general` argument of `nnx.Linear` and `nnx.LinearGeneral`.
+
+    Build it as `DotGeneral(recipe, rngs=rngs)`. A recipe without randomness needs no `rngs`.
 
     Like `nnx.Dropout`, it keeps a counter in the model's state. Keys come from the "rounding"
     stream of `rngs`, or else its default one. Give it its own stream to leave initial weights

@@ -14,7 +14,8 @@ from jax import lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jax_mx.array import MXArray, dequantize, quantize, scaled_matmul
-from jax_mx.backend import Backend, current_backend, use_backend
+from jax_mx.backend import Backend, current_backend, restore_backend
+from jax_mx.primitives import base
 from jax_mx.training import layout
 from jax_mx.training.layout import Operand
 from jax_mx.training.recipe import Product, Recipe
@@ -51,7 +52,7 @@ def matmul(
     keys = _split(recipe, key)
     if recipe.input_grad is None and recipe.weight_grad is None:
         return _multiply(*_forward_operands(recipe, keys, x, w, straight_through=True), result)
-    x, w, keys = layout.varying_alike((x, w, keys))
+    x, w, keys = base.varying_alike((x, w, keys))
     # A packed operand receives its gradient through its values, which nothing else reads.
     values = [dequantize(v) if isinstance(v, MXArray) else v for v in (x, w)]
     packed = [lax.stop_gradient(v) if isinstance(v, MXArray) else None for v in (x, w)]
@@ -146,8 +147,7 @@ def _given(x: jax.Array, w: jax.Array, packed: Any) -> tuple[Operand, Operand]:
 
 def _on_its_backend(rule: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(plan: _Plan, *args: Any) -> Any:
-        name, cpu_isa, rocm_arch = plan.backend.name, plan.backend.cpu_isa, plan.backend.rocm_arch
-        with use_backend(name, cpu_isa=cpu_isa, rocm_arch=rocm_arch):
+        with restore_backend(plan.backend):
             return rule(plan.recipe, plan.types, *args)
 
     return wrapped

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from jax_mx.formats import SCALE_RULES, Format, as_format
+from jax_mx.formats import SCALE_RULES, Format, as_format, as_scale_rule
 from jax_mx.training.rotation import check_size
 
 
@@ -26,14 +26,18 @@ class Quantizer:
     with E8M0 scales its default rule is "rceil". With `square_blocks`, a scale covers
     `block_size` rows too, and the operand has the same values whichever axis is contracted.
 
-    >>> Quantizer("mxfp4", stochastic=True)
+    >>> mx.Quantizer("mxfp4", stochastic=True)
     Quantizer(format=mxfp4, scale_rule='rceil', stochastic=True, square_blocks=False)
     """
 
     format: Format
+    """The block format, which may be given by name."""
     scale_rule: str
+    """The rule in force, also where the default was asked for."""
     stochastic: bool
+    """Whether elements round stochastically, which needs a key."""
     square_blocks: bool
+    """Whether a scale covers `block_size` x `block_size` values."""
 
     def __init__(
         self,
@@ -44,14 +48,9 @@ class Quantizer:
         square_blocks: bool = False,
     ) -> None:
         format = as_format("Quantizer", format)
-        rules = SCALE_RULES[format.scale]
-        if scale_rule is None:
-            scale_rule = "rceil" if stochastic and "rceil" in rules else rules[0]
-        if scale_rule not in rules:
-            raise ValueError(
-                f"Quantizer: {format} has no scale rule {scale_rule!r}. "
-                f"With {format.scale} scales, use one of {', '.join(rules)}."
-            )
+        if scale_rule is None and stochastic and "rceil" in SCALE_RULES[format.scale]:
+            scale_rule = "rceil"
+        scale_rule = as_scale_rule("Quantizer", format, scale_rule)
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "scale_rule", scale_rule)
         object.__setattr__(self, "stochastic", bool(stochastic))
@@ -65,14 +64,17 @@ class Hadamard:
     With `seed` it is `hadamard(x, size=size, key=jax.random.key(seed))` on every call. With
     `random=True` each call draws the signs from its key. With neither, no signs are flipped.
 
-    >>> Hadamard(16, seed=0)
+    >>> mx.Hadamard(16, seed=0)
     Hadamard(size=16, seed=0, random=False)
     """
 
     size: int = 32
+    """The length of each rotated run: a power of two."""
     _: dataclasses.KW_ONLY
     seed: int | None = None
+    """The seed of signs that are the same on every call."""
     random: bool = False
+    """Whether each call draws its own signs."""
 
     def __post_init__(self) -> None:
         check_size("Hadamard", self.size)
@@ -88,7 +90,7 @@ class Hadamard:
 class Product:
     """One matrix product: `hadamard` rotates both operands, then each is quantized, if at all.
 
-    >>> Product(rhs=Quantizer(mx.mxfp4)).lhs is None
+    >>> mx.Product(rhs=mx.Quantizer(mx.mxfp4)).lhs is None
     True
     """
 
@@ -118,8 +120,8 @@ class Recipe:
     unquantized `g` meets the operand as the forward product saw it. A recipe that sets either
     gradient has first derivatives only, in reverse mode.
 
-    >>> fp4 = Quantizer(mx.mxfp4)
-    >>> Recipe(forward=Product(fp4, fp4)) == mx.recipes.forward_only(mx.mxfp4)
+    >>> fp4 = mx.Quantizer(mx.mxfp4)
+    >>> mx.Recipe(forward=mx.Product(fp4, fp4)) == mx.recipes.forward_only(mx.mxfp4)
     True
     """
 

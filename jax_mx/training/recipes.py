@@ -35,7 +35,7 @@ nvfp4 = Recipe(
 def weight_only(format: Format | str, *, scale_rule: str | None = None) -> Recipe:
     """Quantize the weights of the forward product. Gradients are straight-through.
 
-    >>> weight_only("mxfp4").forward.rhs.format
+    >>> mx.recipes.weight_only("mxfp4").forward.rhs.format
     mxfp4
     """
     return Recipe(Product(rhs=Quantizer(format, scale_rule=scale_rule)))
@@ -44,7 +44,7 @@ def weight_only(format: Format | str, *, scale_rule: str | None = None) -> Recip
 def forward_only(format: Format | str, *, scale_rule: str | None = None) -> Recipe:
     """Quantize both operands of the forward product. Gradients are straight-through.
 
-    >>> forward_only("nvfp4").forward.lhs.format
+    >>> mx.recipes.forward_only("nvfp4").forward.lhs.format
     nvfp4
     """
     quantizer = Quantizer(format, scale_rule=scale_rule)

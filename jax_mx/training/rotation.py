@@ -27,15 +27,16 @@ def hadamard(
     `size` random signs first multiplies every run; without, the transform is its own inverse.
 
     A ragged axis is padded with zeros, so the result is longer. It has the dtype of `x`, and is
-    computed in f32 or better.
+    computed in f32 or better. `size` is a power of two. The transform is linear and differentiable.
 
-    >>> hadamard(jnp.array([8.0, 0.0, 2.0]), size=4).tolist()
+    >>> mx.hadamard(jnp.array([8.0, 0.0, 2.0]), size=4).tolist()
     [5.0, 5.0, 3.0, 3.0]
     """
     x = checks.wide_array("hadamard", "x", x)
     axis = checks.axis_from_end("hadamard", axis, x.shape)
+    checks.require_static("hadamard", size=size)
     check_size("hadamard", size)
-    check_key("hadamard", key)
+    noise.check_key("hadamard", key)
     layout.require_whole_blocks("hadamard", x, axis, size, "run")
     return rotate(x, axis, size, key).astype(x.dtype)
 
@@ -43,10 +44,6 @@ def hadamard(
 def check_size(operation: str, size: Any) -> None:
     if not isinstance(size, int | np.integer) or size < 1 or size & (size - 1):
         raise ValueError(f"{operation}: size must be a power of two, such as 32, got {size!r}.")
-
-
-def check_key(operation: str, key: Any) -> None:
-    noise.seed_and_strides(operation, key, ())
 
 
 def rotate(x: layout.Operand, axis: int, size: int, key: jax.Array | None) -> jax.Array:

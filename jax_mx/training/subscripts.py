@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx.array import MXArray
+from jax_mx.primitives.noise import check_key
 from jax_mx.training import layout
 from jax_mx.training.dot import dot_general
 from jax_mx.training.layout import Operand
@@ -31,12 +32,14 @@ def einsum(
     """`jnp.einsum` of an input and a weight, in that order, through `dot_general`.
 
     An index that only one operand has is summed, and a diagonal is taken, before quantizing.
+    The options and the gradients are those of `dot_general`.
 
     >>> x, w = jnp.ones((2, 3)), jnp.full((1, 3), 1.3)
-    >>> einsum("...k,nk->n...", x, w, recipe=mx.recipes.mxfp8).tolist()
+    >>> mx.einsum("...k,nk->n...", x, w, recipe=mx.recipes.mxfp8).tolist()
     [[3.75, 3.75]]
     """
     check_recipe("einsum", recipe)
+    check_key("einsum", key)
     if len(operands) != 2:
         raise ValueError(
             f"einsum: a recipe describes the product of an input and a weight, but got "

@@ -54,5 +54,5 @@ def plan_product(
 def buffers(operand: Operand, leaves: Sequence[jax.Array]) -> list[jax.Array]:
     """The arrays that a kernel reads, each with K last."""
     if operand.packing:
-        return [leaf for leaf in operand.packing.leaves(leaves)[:3] if leaf is not None]
+        return list(operand.packing.without_carrier(leaves))
     return [leaves[0].mT if operand.across else leaves[0]]

@@ -148,8 +148,7 @@ def dequantize(target: Target, *avals: ShapedArray, **params: Any) -> Prepared:
     shape = from_stored((*avals[0].shape[:-1], packing.length), params["axis"])
 
     def run(call: Any, *flat: jax.Array) -> jax.Array:
-        operands = [leaf for leaf in packing.leaves(flat)[:3] if leaf is not None]
-        return call(operands, _single(shape, params["dtype"]))[0]
+        return call(packing.without_carrier(flat), _single(shape, params["dtype"]))[0]
 
     return blocks.dequantize(target, *avals, **params), run
 

@@ -343,3 +343,17 @@ REFUSED = [
 def test_a_bad_move_is_refused_while_tracing(move, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(move, like((4, 40)))
+
+
+def test_export_names_the_move_whose_check_it_cannot_serialize():
+    q = mx.quantize(np.ones((2, 64), np.float32), mx.mxfp4)
+
+    @jax.jit
+    def write(row, column):
+        return mx.ops.dynamic_update_slice(mx.ops.zeros((4, 128), mx.mxfp4), q, (row, column))
+
+    with pytest.raises(ValueError, match=r"dynamic_update_slice: jax\.export .* static start"):
+        jax.export.export(write)(0, 32)
+    exported = jax.export.export(jax.jit(lambda row: mx.dequantize(write.__wrapped__(row, 32))))(0)
+    expected = np.pad(np.ones((2, 64), np.float32), ((1, 1), (32, 32)))
+    np.testing.assert_array_equal(exported.call(1), expected)

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 import jax_mx as mx
+from jax_mx.backend import ROCM_ARCHS
 from jax_mx.lowering_rules import dispatch, native
 from jax_mx.lowering_rules.rocm import compiler, launch
 
 TOOLS = ("llc-22", "llvm-objdump-22", "llvm-readelf-22", "ld.lld-22", "c++")
-ARCHS = ("gfx950", "gfx942", "gfx1250")
+ARCHS = tuple(ROCM_ARCHS)
 
 
 def run_tool(*command, input=None):

@@ -13,7 +13,7 @@ import pytest
 from cases import KEY
 
 import jax_mx as mx
-from jax_mx.lowering_rules.explain import explain
+from jax_mx.lowering_rules.explain import explain, outcome_of
 from jax_mx.lowering_rules.rocm import builder, compiler, resources, rules, targets
 from jax_mx.lowering_rules.rocm.values import F32, I32
 
@@ -204,9 +204,9 @@ def test_a_compiler_crash_is_an_exception_and_the_next_kernel_compiles():
 
 
 def test_kernels_are_cached_and_dumped(tmp_path, monkeypatch):
-    first = choice(mx.dequantize, Q, arch="gfx950").outcome.binary
+    first = outcome_of(choice(mx.dequantize, Q, arch="gfx950")).binary
     monkeypatch.setenv("JAX_MX_DUMP_DIR", str(tmp_path / "new"))
-    assert choice(mx.dequantize, Q, arch="gfx950").outcome.binary.image is first.image
+    assert outcome_of(choice(mx.dequantize, Q, arch="gfx950")).binary.image is first.image
     dumped = {path.suffix: path.read_bytes() for path in (tmp_path / "new").iterdir()}
     assert dumped == {".mlir": first.program.source.encode(), ".hsaco": first.image}
     assert b"gpu.module" in dumped[".mlir"] and b"arith.scaling_extf" in dumped[".mlir"]

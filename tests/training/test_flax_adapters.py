@@ -1,6 +1,7 @@
 """Flax's layers, with `mx.dot_general` and with the adapters that supply its key."""
 
 import functools
+import runpy
 import subprocess
 import sys
 
@@ -113,3 +114,21 @@ def test_a_random_forward_product_still_draws_after_eval():
 def test_a_missing_nnx_stream_is_named():
     with pytest.raises(ValueError, match="rounding="):
         mx_nnx.DotGeneral(mx.recipes.nvfp4, rngs=nnx.Rngs(params=0))
+
+
+def test_the_linen_adapter_in_an_nnx_layer_names_the_right_one():
+    layer = nnx.Linear(8, 4, dot_general=mx_linen.DotGeneral(mx.recipes.mxfp8), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"DotGeneral: .*Linen adapter.*jax_mx\.training\.nnx"):
+        layer(jnp.ones((2, 8)))
+
+
+def test_a_stream_is_not_a_key():
+    with pytest.raises(TypeError, match=r"quantize: key must .* got Rngs\. Call it"):
+        mx.quantize(jnp.ones(8), mx.mxfp4, key=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("module", [mx_linen, mx_nnx])
+def test_without_flax_an_adapter_names_the_extra(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax", None)
+    with pytest.raises(ImportError, match=r"pip install 'jax-mx\[flax\]'"):
+        runpy.run_path(module.__file__)

@@ -1,4 +1,4 @@
-"""`MXArray` and the functions on it."""
+"""The `MXArray` class, and the checked views of it that the rest of the library reads."""
 
 from __future__ import annotations
 
@@ -10,32 +10,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mx.backend import current_backend
+from jax_mx.array.refusals import with_refusals
 from jax_mx.formats import Format, as_format
 from jax_mx.moves import indexing, shaping
 from jax_mx.moves.stored import Stored
-from jax_mx.primitives import base, checks
-from jax_mx.primitives.dequantize import dequantize_p
+from jax_mx.primitives import checks
 from jax_mx.primitives.matmul_shapes import Factor, matmul
-from jax_mx.primitives.packing import Leaves, Packing, check_leaves, from_stored, to_stored
-from jax_mx.primitives.quantize import quantize_arguments, quantize_p
+from jax_mx.primitives.packing import Leaves, Packing, check_leaves, from_stored
 from jax_mx.primitives.tangents import stored_bits
 from jax_mx.primitives.tensor_scale import per_row
 
 _STATIC = {"static": True}
 
 
+@with_refusals
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MXArray:
     """A block-scaled array: a pytree of plain arrays, made by `quantize` or `from_packed`.
 
+    It can be multiplied with `@`, indexed, reshaped, transposed and given to `mx.ops`. For all
+    else, `jax.numpy` included, call `dequantize` first. `==` compares identity, not values.
+
     Every leaf stores the block axis last and the other axes in order, so `in_axes`, `scan` and a
     PartitionSpec address stored axes. Unflattening checks nothing; each use checks the leaves.
+    The constructor is for unflattening only.
 
     >>> q = mx.quantize(jnp.ones((64, 4)), mx.mxfp4, axis=0)
     >>> q
@@ -53,15 +54,13 @@ class MXArray:
     carrier: jax.Array | None
     """With `straight_through=True`, the wide leaf whose tangent is that of the values."""
     format: Format = dataclasses.field(metadata=_STATIC)
+    """The element, the block size and the kind of scale."""
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
     """The dtype of the source, which `dequantize` returns by default."""
     axis: int = dataclasses.field(metadata=_STATIC)
     """The block axis, counted from the end."""
     length: int | None = dataclasses.field(metadata=_STATIC)
     """The size of the block axis if its last block is ragged, else None."""
-
-    # Makes NumPy hand `ndarray @ q` to __rmatmul__.
-    __array_ufunc__ = None
 
     @classmethod
     def from_packed(
@@ -77,8 +76,15 @@ class MXArray:
     ) -> MXArray:
         """Wrap packed codes and their scales, both with the block axis last.
 
-        `axis` is where the block axis appears in `shape`, and `length` its size if ragged. Scales
-        may be uint8 codes or have their float8 dtype. A missing tensor scale is 1.
+        - `data`: uint8, laid out as by `pack` and padded to whole blocks. 8-bit elements may have
+          their own dtype.
+        - `scales`: one per block, as uint8 codes or in their float8 dtype, or f32 for f32 scales.
+        - `axis`: where the block axis appears in `shape`.
+        - `length`: the size of that axis, if its last block is ragged.
+        - `tensor_scale`: for E4M3 scales, a scalar or one value per row. It is 1 if missing.
+        - `dtype`: what `dequantize` returns by default.
+
+        The values are differentiable in f32 scales and in the tensor scale.
 
         >>> data, scales = jnp.full(16, 0x21, jnp.uint8), jnp.array([128], jnp.uint8)
         >>> mx.dequantize(mx.MXArray.from_packed(data, scales, "mxfp4", length=3)).tolist()
@@ -102,29 +108,24 @@ class MXArray:
         return cls(*leaves, format, dtype, axis, length if length % format.block_size else None)
 
     @property
-    def leaves(self) -> Leaves:
-        return Leaves(self.data, self.scales, self.tensor_scale, self.carrier)
-
-    def packing(self, operation: str) -> Packing:
-        """Check the leaves against the static part, and describe them for a primitive."""
-        return check_leaves(operation, self.leaves, self.format, self.axis, self.length)
-
-    @property
     def shape(self) -> tuple[int, ...]:
-        length = self.packing("MXArray.shape").length
+        """The shape of the values, without padding."""
+        length = packing_of("MXArray.shape", self).length
         return from_stored((*self.data.shape[:-1], length), self.axis)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.data.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The size of all leaves."""
+        """The size of all leaves, in bytes."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     @property
@@ -174,7 +175,8 @@ class MXArray:
     def at(self) -> _At:
         """`q.at[index].set(values)` is a copy of `q` with another `MXArray` written at `index`.
 
-        `q.at[index].get(out_sharding=...)` is `q[index]` with the given sharding.
+        `q.at[index].get(out_sharding=...)` is `q[index]` with the given sharding. An index is
+        as for a JAX array, but the block axis takes only static slices of whole blocks.
 
         >>> q = mx.ops.zeros((2, 3), mx.mxfp4).at[1].set(mx.quantize(jnp.ones(3), mx.mxfp4))
         >>> mx.dequantize(q).tolist()
@@ -190,21 +192,27 @@ class MXArray:
         return (self[i] for i in range(len(self)))
 
     def __matmul__(self, other: MXArray | ArrayLike) -> jax.Array:
-        return scaled_matmul(self, other)
+        return matmul(as_factor("a", self), as_factor("b", other), None, None)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        return scaled_matmul(other, self)
-
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        raise TypeError(f"{self!r} holds packed codes. Call mx.dequantize to get its values.")
+        return matmul(as_factor("a", other), as_factor("b", self), None, None)
 
     def __repr__(self) -> str:
         try:
             shape = ",".join(map(str, self.shape))
         except (TypeError, ValueError):  # JAX also fills the leaves with specs, axes and markers.
-            return f"MXArray({self.leaves}, {self.format}, axis={self.axis})"
+            leaves = leaves_of(self)._asdict().items()
+            shown = ", ".join(f"{name}={_brief(x)}" for name, x in leaves if x is not None)
+            return f"MXArray({shown or 'no leaves'}, {self.format}, axis={self.axis})"
         flag = "" if self.carrier is None else ", straight_through=True"
         return f"MXArray({self.dtype}[{shape}], {self.format}, axis={self.axis}{flag})"
+
+
+def _brief(leaf: Any) -> str:
+    if not isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return repr(leaf)
+    dtype = "float0" if leaf.dtype == jax.dtypes.float0 else leaf.dtype
+    return f"{dtype}[{','.join(map(str, leaf.shape))}]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -236,124 +244,39 @@ class _At:
         )
 
 
+def leaves_of(q: MXArray) -> Leaves:
+    return Leaves(q.data, q.scales, q.tensor_scale, q.carrier)
+
+
+def packing_of(operation: str, q: Any) -> Packing:
+    """Check that `q` is an `MXArray` whose leaves fit its static part, and describe them."""
+    if isinstance(q, MXArray):
+        return check_leaves(operation, leaves_of(q), q.format, q.axis, q.length)
+    inside = jax.tree.leaves(q, is_leaf=lambda x: isinstance(x, MXArray))
+    fix = "Make one with mx.quantize or mx.MXArray.from_packed."
+    if any(isinstance(x, MXArray) for x in inside):
+        fix = (
+            "Pass the MXArray inside it, or use jax.tree.map with "
+            "is_leaf=lambda x: isinstance(x, mx.MXArray)."
+        )
+    raise TypeError(f"{operation}: expected an MXArray, got {type(q).__name__}. {fix}")
+
+
+def as_factor(name: str, x: Any) -> Factor:
+    """Check an operand of `scaled_matmul`, packed or dense."""
+    if isinstance(x, MXArray):
+        packing = packing_of("scaled_matmul", x)
+        return Factor(tuple(jax.tree.leaves(x)), packing, x.axis, x.shape, x.dtype)
+    x = checks.float_array("scaled_matmul", name, x)
+    return Factor((x,), None, -1, x.shape, x.dtype)
+
+
 def as_stored(operation: str, q: Any) -> Stored:
     """Check `q`, and return the view of it that the moves work on."""
-    _require_mxarray(operation, q)
-    return Stored(q.leaves, q.format, q.dtype, q.axis, q.packing(operation).length)
+    length = packing_of(operation, q).length
+    return Stored(leaves_of(q), q.format, q.dtype, q.axis, length)
 
 
 def from_moved(x: Stored) -> MXArray:
     """Undo `as_stored`."""
     return MXArray(*x.leaves, x.format, x.dtype, x.axis, x.length if x.ragged else None)
-
-
-def _require_mxarray(operation: str, q: Any) -> None:
-    if not isinstance(q, MXArray):
-        raise TypeError(
-            f"{operation}: expected an MXArray, got {type(q).__name__}. "
-            "Make one with mx.quantize or mx.MXArray.from_packed."
-        )
-
-
-def quantize(
-    x: ArrayLike,
-    format: Format | str,
-    *,
-    axis: int = -1,
-    scale_rule: str | None = None,
-    key: jax.Array | None = None,
-    tensor_scale: ArrayLike | None = None,
-    block_rows: int = 1,
-    straight_through: bool = False,
-) -> MXArray:
-    """Quantize `x` in blocks along `axis`, which may have any length.
-
-    `scale_rule` chooses E8M0 scales: "floor" (the default), "ceil", "rceil", "even" or "mse".
-    E4M3 scales take "nearest" (the default) or "mse", and `tensor_scale` replaces the computed
-    one. With `key`, elements round stochastically. `block_rows` shares each scale among that many
-    rows of the last other axis. A block with a NaN or an infinity decodes to NaN.
-
-    Differentiating raises an error unless `straight_through=True`, which passes the gradient of
-    the values to `x` unchanged.
-
-    >>> q = mx.quantize(jnp.array([5.5, 1.0]), mx.mxfp4)
-    >>> q.scales.tolist(), mx.dequantize(q).tolist()
-    ([127], [6.0, 1.0])
-    """
-    (x, tensor_scale, seed), params = quantize_arguments(
-        "quantize", x, format, axis, scale_rule, key, tensor_scale, block_rows
-    )
-    format, axis = params["format"], params["axis"]
-    assert isinstance(format, Format)
-    source = lax.stop_gradient(x) if straight_through else x
-    data, scales = base.bind(quantize_p, source, tensor_scale, seed, **params)
-    carrier = jnp.moveaxis(x, axis, -1) if straight_through else None
-    length = x.shape[axis] if x.shape[axis] % format.block_size else None
-    return MXArray(data, scales, tensor_scale, carrier, format, x.dtype, axis, length)
-
-
-def dequantize(q: MXArray, dtype: DTypeLike | None = None) -> jax.Array:
-    """Return the values of `q`: each element times its scales in f32, rounded once to `dtype`.
-
-    `dtype` is `q.dtype` by default; for float64 the products are in f64.
-
-    >>> mx.dequantize(mx.quantize(jnp.array([957.0]), mx.mxfp8), jnp.bfloat16).tolist()
-    [896.0]
-    """
-    _require_mxarray("dequantize", q)
-    return base.bind(
-        dequantize_p,
-        *q.leaves,
-        packing=q.packing("dequantize"),
-        axis=q.axis,
-        dtype=checks.wide_dtype("dequantize", "dtype", q.dtype if dtype is None else dtype),
-        backend=current_backend(),
-    )
-
-
-def scaled_matmul(
-    a: MXArray | ArrayLike,
-    b: MXArray | ArrayLike,
-    *,
-    preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
-) -> jax.Array:
-    """Multiply like `jnp.matmul`, where either operand may be an `MXArray`. Also `a @ b`.
-
-    The result is the product of the dequantized operands, accumulated in f32 or better. A dense
-    operand is never rounded, but values below 2^-126 may count as zero. It is fastest with blocks
-    along the contracted axis. It is differentiable in dense and straight-through operands.
-
-    >>> w = mx.quantize(jnp.full((32, 2), 1.5), mx.mxfp4, axis=0)
-    >>> (jnp.ones(32) @ w).tolist()
-    [48.0, 48.0]
-    """
-
-    def factor(name: str, x: Any) -> Factor:
-        if isinstance(x, MXArray):
-            packing = x.packing("scaled_matmul")
-            return Factor(tuple(jax.tree.leaves(x)), packing, x.axis, x.shape, x.dtype)
-        x = checks.float_array("scaled_matmul", name, x)
-        return Factor((x,), None, -1, x.shape, x.dtype)
-
-    return matmul(factor("a", a), factor("b", b), preferred_element_type, out_sharding)
-
-
-def partition_specs(q: MXArray, spec: PartitionSpec) -> MXArray:
-    """Turn a PartitionSpec over `q.shape` into a pytree like `q` with one spec per leaf.
-
-    >>> q = mx.quantize(jnp.ones((64, 8)), mx.nvfp4, axis=0)
-    >>> specs = mx.partition_specs(q, jax.P(None, "model"))
-    >>> tuple(specs.data), tuple(specs.tensor_scale)
-    (('model', None), ('model',))
-    """
-    _require_mxarray("partition_specs", q)
-    if not isinstance(spec, PartitionSpec):
-        raise TypeError(f"partition_specs: expected a PartitionSpec, got {spec!r}. Use jax.P(...).")
-    if len(spec) > len(q.shape):
-        raise ValueError(
-            f"partition_specs: {spec} has more entries than the shape {q.shape}. "
-            "Give at most one per axis."
-        )
-    stored = to_stored((*spec, *[None] * (q.ndim - len(spec))), q.axis)
-    return jax.tree.map(lambda leaf: PartitionSpec(*stored[: len(leaf.shape)]), q)
