@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_mx import compat
-from jax_mx.array import MXArray
+from jax_mx.models import equations
 from jax_mx.models.control_flow import RULES
 from jax_mx.models.interpreter import Interpreter, Key
 from jax_mx.models.rotated import is_packed
@@ -36,8 +36,9 @@ def gather_hessians(
 
     `select` and `axis` are those of `quantize_tree`. A leaf's Hessian is the mean of `outer(x, x)`
     over every vector `x` that is contracted with it along `axis`, in f32 on the host. Layers that
-    are stacked along leading axes, and scanned, indexed or batched, each get their own. A chosen
-    leaf that meets no such product is an error.
+    are stacked along leading axes, and scanned, indexed or batched, each get their own. So do the
+    experts of a `lax.ragged_dot`. One that no input reached gets zeros, with which `gptq` rounds to
+    nearest. A chosen leaf that meets no such product, untouched by arithmetic, is an error.
 
     >>> params, batch = {"w": jnp.ones((2, 5))}, jnp.array([[1.0, 0.0], [3.0, 2.0]])
     >>> gather_hessians(lambda p, x: x @ p["w"], params, [batch])["w"].tolist()
@@ -51,7 +52,9 @@ def gather_hessians(
     choices, structure = choose("gather_hessians", params, select)
     axes = {c.path: c.axis("gather_hessians", axis) for c in choices if c.rule}
     sums = _Sums()
-    run = Interpreter(functools.partial(_observe, sums), RULES)
+    run = Interpreter(
+        functools.partial(_observe, sums), functools.partial(_observe_groups, sums), RULES
+    )
     arrays = {i: c.leaf for i, c in enumerate(choices) if c.rule or _is_array(c.leaf)}
 
     @jax.jit
@@ -84,10 +87,14 @@ def _probe(path: str, w: jax.Array, axis: int) -> Weight:
     return Weight(Probe(values, rows, path), axis, w.shape[axis], w.dtype)
 
 
+def _is_probe(x: Any) -> bool:
+    return is_weight(x) and isinstance(x.stored, Probe)
+
+
 def _observe(sums: _Sums, eqn: JaxprEqn, lhs: Any, rhs: Any, key: Key) -> jax.Array:
     summed, batch = eqn.params["dimension_numbers"]
     for side, (w, x) in enumerate(((lhs, rhs), (rhs, lhs))):
-        if not is_weight(w) or isinstance(w.stored, MXArray) or w.block_axis not in summed[side]:
+        if not _is_probe(w) or w.block_axis not in summed[side]:
             continue
         # Along a batch axis, or another contracted one, each part of `w` has inputs of its own.
         pairs = dict(
@@ -99,11 +106,29 @@ def _observe(sums: _Sums, eqn: JaxprEqn, lhs: Any, rhs: Any, key: Key) -> jax.Ar
         x = x.reshape(groups, -1, w.length).astype(jnp.float32)
         rows = jnp.expand_dims(w.stored.rows, w.block_axis)
         rows = jnp.moveaxis(rows, list(pairs), range(len(pairs))).reshape(groups, -1)
-        total = jnp.einsum("gmi,gmj->gij", x, x, precision=lax.Precision.HIGHEST)
-        # A callback reaches the host from inside any loop or branch.
-        record = functools.partial(sums.add, w.stored.path, x.shape[1])
-        jax.debug.callback(record, total, rows.min(1), rows.max(1))
+        totals = jnp.einsum("gmi,gmj->gij", x, x, precision=lax.Precision.HIGHEST)
+        sums.record(w.stored.path, totals, jnp.full(groups, x.shape[1]), rows)
     return compat.bind_equation(eqn, [dense(lhs), dense(rhs)])[0]
+
+
+def _observe_groups(sums: _Sums, eqn: JaxprEqn, operands: list[Any], key: Key) -> jax.Array:
+    x, w, sizes = operands[:3]
+    if _is_probe(x) or (_is_probe(w) and not equations.is_plain_ragged_dot(eqn)):
+        raise ValueError(
+            f"gather_hessians: {(x if _is_probe(x) else w).stored.path} is in a ragged_dot_general "
+            "other than as lax.ragged_dot's [G, K, N] experts. Do not select it."
+        )
+    if _is_probe(w) and w.block_axis == 1:
+        inputs = dense(x).astype(jnp.float32)
+        ends = jnp.cumsum(sizes.astype(jnp.int32))
+        owners = jnp.searchsorted(ends, jnp.arange(len(inputs)), side="right")
+
+        def moments(group: jax.Array) -> tuple[jax.Array, jax.Array]:
+            own = jnp.where((owners == group)[:, None], inputs, 0)
+            return jnp.matmul(own.T, own, precision=lax.Precision.HIGHEST), (owners == group).sum()
+
+        sums.record(w.stored.path, *lax.map(moments, jnp.arange(len(sizes))), w.stored.rows)
+    return compat.bind_equation(eqn, map(dense, operands))[0]
 
 
 class _Sums:
@@ -113,10 +138,16 @@ class _Sums:
         self._lock = threading.Lock()
         self._parts: dict[str, dict[tuple[int, int], Any]] = collections.defaultdict(dict)
 
-    def add(self, path: str, count: int, totals: Any, firsts: Any, lasts: Any) -> None:
+    def record(self, path: str, totals: jax.Array, counts: jax.Array, rows: jax.Array) -> None:
+        """Add each group's sum, by a callback, which reaches the host from any loop or branch."""
+        add = functools.partial(self._add, path)
+        jax.debug.callback(add, totals, counts, rows.min(1), rows.max(1))
+
+    def _add(self, path: str, totals: Any, counts: Any, firsts: Any, lasts: Any) -> None:
         spans = zip(np.asarray(firsts).tolist(), np.asarray(lasts).tolist(), strict=True)
+        groups = zip(spans, np.asarray(totals), np.asarray(counts).tolist(), strict=True)
         with self._lock:
-            for span, total in zip(spans, np.asarray(totals), strict=True):
+            for span, total, count in groups:
                 before, seen = self._parts[path].get(span, (0, 0))
                 self._parts[path][span] = before + total, seen + count
 
@@ -125,7 +156,8 @@ class _Sums:
         if not parts:
             raise ValueError(
                 f"gather_hessians: no matrix product contracted {path}, of shape {shape}, along "
-                f"axis {axis}. Give the axis that the model contracts, or do not select it."
+                f"axis {axis}. Give the axis that the model contracts. Do not select a leaf that "
+                "is only looked up or convolved, or that is changed before it is multiplied."
             )
         rows = list(shape)
         length = rows.pop(axis)

@@ -1,55 +1,65 @@
-"""Warn where a recipe that was given to `quantized` does not apply as its caller would expect."""
+"""Warn where `quantized` misses the recipe or the packed kernels, against its caller's hopes."""
 
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn
 
+from jax_mx.models import equations
+from jax_mx.models.origins import Origin, multiplies_weight
 from jax_mx.models.weight import is_weight
-
-# What these make of a weight is still a weight. `gather` is absent: embeddings are activations.
-_MOVES = frozenset(
-    {"broadcast_in_dim", "concatenate", "convert_element_type", "dynamic_slice", "pad", "reshape"}
-    | {"reshard", "rev", "sharding_constraint", "slice", "split", "squeeze", "transpose"}
-)
 
 
 class Coverage:
-    """What one call of a wrapped function did with its recipe."""
+    """What one call of a wrapped function did with its weights and its recipe."""
 
-    def __init__(self) -> None:
-        self.used = False
+    def __init__(self, *, has_recipe: bool) -> None:
+        self._has_recipe = has_recipe
+        self._governed = self._in_backward_pass = False
         self._warned: set[str] = set()
-        self._unpacked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def follow(self, eqn: JaxprEqn, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        """Remember the dense arrays that are only a packed weight's values, moved about."""
-        if eqn.primitive.name in _MOVES and any(
-            is_weight(x) or id(x) in self._unpacked for x in operands
-        ):
-            self._unpacked.update({id(x): x for x in results if isinstance(x, jax.Array)})
-
-    def check(self, eqn: JaxprEqn, operands: Sequence[Any], *, skipped: bool) -> None:
-        """`eqn` is a product or holds one. `skipped` says that it runs without the recipe."""
-        if "transpose(" in str(eqn.source_info.name_stack):
+    def check(
+        self, eqn: JaxprEqn, operands: Sequence[Any], origins: Sequence[Origin], *, skipped: bool
+    ) -> None:
+        """`skipped` says that `eqn` runs as it is, on dense values."""
+        if self._has_recipe and equations.is_convolution(eqn) and Origin.WEIGHT in origins:
+            self._warn(
+                "a convolution dequantizes its packed weight, and runs without the recipe. Leave "
+                "that weight dense, or use the convolutions of mx.ops."
+            )
+        if not equations.multiplies(eqn):
+            return
+        self._in_backward_pass |= "transpose(" in str(eqn.source_info.name_stack)
+        if self._has_recipe and self._in_backward_pass:
             self._warn(
                 "fn takes a gradient itself, so its backward products do not follow the recipe's "
                 "input_grad and weight_grad. Write jax.grad(mx.quantized(loss, recipe))."
             )
-        if skipped and any(id(x) in self._unpacked for x in operands):
+        if skipped and multiplies_weight(eqn, origins):
             self._warn(
-                "a packed weight was reshaped, sliced or joined in a way that dequantized it, so "
-                "its product runs without the recipe. Pack it in the shape in which it is "
-                "multiplied, or pass dense_products=True."
+                "a packed weight was dequantized by arithmetic, or by a reshape, slice or join "
+                "across its blocks, so its product runs on dense values"
+                + (", without the recipe (see dense_products)" if self._has_recipe else "")
+                + ". Pack it as it is multiplied, or scale the product instead: 2 * (x @ w)."
             )
+        if not skipped and equations.is_product(eqn):
+            self._governed = True
+            self._check_axes(eqn, operands)
+
+    def _check_axes(self, eqn: JaxprEqn, operands: Sequence[Any]) -> None:
+        for w, summed in zip(operands[:2], equations.summed_axes(eqn), strict=True):
+            if is_weight(w) and w.block_axis not in summed and not self._in_backward_pass:
+                self._warn(
+                    f"a weight of shape {w.shape} is blocked along axis {w.axis} but contracted "
+                    f"along {summed[0] - len(w.shape)}, which misses the fastest kernels. Give "
+                    "quantize_tree the axis that the model contracts: -2 for x @ w, -1 for w @ x."
+                )
 
     def finish(self) -> None:
-        if not self.used and not self._warned:
+        if self._has_recipe and not self._governed and not self._warned:
             self._warn(
                 "the recipe governed no matrix product. If the weights are dequantized before "
                 "they are multiplied, pass dense_products=True."

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
 from jax_mx import compat
-from jax_mx.models import views
+from jax_mx.models import equations, views
 from jax_mx.models.coverage import Coverage
+from jax_mx.models.origins import Origin, Origins
 from jax_mx.models.weight import dense, is_weight
-from jax_mx.primitives import checks
 
 Key = jax.Array | None
 
@@ -29,16 +29,18 @@ class Interpreter:
 
     multiply: Callable[[JaxprEqn, Any, Any, Key], jax.Array]
     """Takes a `dot_general` equation, its operands and a key of its own."""
+    grouped: Callable[[JaxprEqn, list[Any], Key], jax.Array]
+    """The same for a `ragged_dot_general` equation."""
     rules: Mapping[str, Callable[[Interpreter, JaxprEqn, list[Any], Key], Sequence[Any]]]
     """By name, how to evaluate the primitives that hold jaxprs."""
     dense_products: bool = False
     """Whether `multiply` also takes the products that have no weight."""
     for_derivatives: Interpreter | None = None
     """What runs a custom derivative rule, which must stay linear. None means this one."""
-    grouped: Callable[[JaxprEqn, list[Any], Key], jax.Array] | None = None
-    """Like `multiply`, for a `ragged_dot_general` equation. None leaves those dense."""
     coverage: Coverage | None = None
-    """Watches for products that miss the recipe, if there is one."""
+    """Watches for products that miss the recipe or the kernels."""
+    origins: Sequence[Origin] = ()
+    """Those of the operands of the equation whose body this evaluates, for `coverage`."""
 
     def call(self, fn: Callable[..., Any], args: Sequence[Any], key: Key) -> Any:
         """`fn(*args)`, for pytrees that may hold weights. So may the result."""
@@ -57,7 +59,8 @@ class Interpreter:
 
         jaxpr = jax.make_jaxpr(traced)(*(w.dense_type() for w in weights.values()))
         ((outputs, layout, positions),) = returned
-        values = self.evaluate(jaxpr, list(weights.values()), key)
+        run = dataclasses.replace(self, origins=[Origin.WEIGHT] * len(weights))
+        values = run.evaluate(jaxpr, list(weights.values()), key)
         for i, value in zip(positions, values, strict=True):
             outputs[i] = value
         return jax.tree.unflatten(layout, outputs)
@@ -67,42 +70,40 @@ class Interpreter:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
         last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
         last_use |= dict.fromkeys(_variables(jaxpr.outvars))
+        origins = Origins(jaxpr, self.origins if self.coverage else ())
 
         def read(atoms: Sequence[Any]) -> list[Any]:
             return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
         for i, eqn in enumerate(jaxpr.eqns):
-            inputs = read(eqn.invars)
-            results = self._apply(eqn, inputs, key, i)
-            if self.coverage:
-                self.coverage.follow(eqn, inputs, results)
+            results = self._apply(eqn, read(eqn.invars), origins.of(eqn.invars), key, i)
             values.update(zip(eqn.outvars, results, strict=True))
             for variable in _variables(eqn.invars):  # Outside jit, this frees the activations.
                 if last_use[variable] == i:
                     values.pop(variable, None)
         return read(jaxpr.outvars)
 
-    def _apply(self, eqn: JaxprEqn, operands: list[Any], key: Key, index: int) -> Sequence[Any]:
+    def _apply(
+        self, eqn: JaxprEqn, operands: list[Any], origins: list[Origin], key: Key, index: int
+    ) -> Sequence[Any]:
         name, has_weight = eqn.primitive.name, any(map(is_weight, operands))
-        skipped = not has_weight and not (self.dense_products and _multiplies(eqn))
-        if self.coverage and _multiplies(eqn):
-            self.coverage.check(eqn, operands, skipped=skipped)
-            self.coverage.used |= not skipped and (_is_product(eqn) or _is_ragged(eqn))
+        skipped = not has_weight and not (self.dense_products and equations.multiplies(eqn))
+        if self.coverage:
+            self.coverage.check(eqn, operands, origins, skipped=skipped)
         if skipped:
             return compat.bind_equation(eqn, operands)
-        if _is_ragged(eqn):
-            if self.grouped:
-                return [self.grouped(eqn, operands, fold(key, index))]
-            return compat.bind_equation(eqn, map(dense, operands))
-        if _is_product(eqn):
+        if equations.is_ragged_dot(eqn):
+            return [self.grouped(eqn, operands, fold(key, index))]
+        if equations.is_dot(eqn):
             return [self.multiply(eqn, operands[0], operands[1], fold(key, index))]
         if name in self.rules:
-            return self.rules[name](self, eqn, operands, fold(key, index))
+            inside = dataclasses.replace(self, origins=origins)
+            return self.rules[name](inside, eqn, operands, fold(key, index))
         if has_weight and is_weight(operands[0]):
             result = views.view(eqn, operands[0], operands[1:])
             if result is not None:
                 return result if isinstance(result, list) else [result]
-        if _multiplies(eqn):
+        if equations.multiplies(eqn):
             warnings.warn(
                 f"quantized: cannot see into {name}, so its matrix products run on dense values. "
                 f"Apply mx.quantized to the function inside the {name}.",
@@ -113,23 +114,3 @@ class Interpreter:
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _is_product(eqn: Any) -> bool:
-    """Whether `eqn` sums products of wide floats. An outer product has nothing to block along."""
-    return (
-        eqn.primitive.name == "dot_general"
-        and len(eqn.params["dimension_numbers"][0][0]) > 0
-        and all(checks.is_wide(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars))
-    )
-
-
-def _is_ragged(eqn: Any) -> bool:
-    return eqn.primitive.name == "ragged_dot_general" and all(
-        checks.is_wide(atom.aval.dtype) for atom in (*eqn.invars[:2], *eqn.outvars)
-    )
-
-
-def _multiplies(eqn: JaxprEqn) -> bool:
-    inner = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
-    return _is_product(eqn) or _is_ragged(eqn) or any(map(_multiplies, inner))

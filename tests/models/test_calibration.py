@@ -65,6 +65,17 @@ def test_each_part_of_a_batched_weight_has_its_own(subscripts):
     assert_close(hessians, {"w": moment(X.reshape(-1, 2, K // 2).transpose(1, 0, 2))})
 
 
+def test_each_expert_of_a_ragged_dot_has_its_own():
+    def fn(p, x):
+        return lax.ragged_dot(x, p["w"], jnp.array([1, 0, 3]))  # The last row goes to none.
+
+    rows = X.reshape(2, 5, K)
+    expected = [moment(rows[:, 0]), np.zeros((K, K), "f4"), moment(rows[:, 1:4].reshape(-1, K))]
+    assert_close(gather_hessians(fn, {"w": normal(3, 3, K, 4)}, BATCHES), {"w": np.stack(expected)})
+    with pytest.raises(ValueError, match="x is in a ragged_dot_general other than"):
+        gather_hessians(lambda p, _: fn(p, p["x"]), {"w": normal(3, 3, K, 4), "x": X}, BATCHES)
+
+
 def test_bad_arguments_name_the_fix():
     params = {"w": normal(0, K, K)}
     with pytest.raises(ValueError, match=r"no matrix product contracted w, .* along axis -1"):

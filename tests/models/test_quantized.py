@@ -115,7 +115,7 @@ def test_the_check_for_dense_weights_can_fail():
     q = mx.quantize(W, "mxfp4", axis=0)
     assert "mx_dequantize" in primitives(quantized(lambda w: w + 1), q)
     if jax.default_backend() == "cpu":
-        with pytest.raises(AssertionError):
+        with pytest.raises(AssertionError), pytest.warns(match="runs on dense values"):
             run_packed(quantized(lambda w, x: x @ (w + 1)), (q, X), K * K)
 
 
@@ -138,7 +138,8 @@ def other_uses(w, x):
 @pytest.mark.parametrize("hadamard", [None, Hadamard(32, seed=3)], ids=["plain", "rotated"])
 def test_any_other_use_dequantizes(hadamard):
     q = quantize_tree(W, "mxfp8", hadamard=hadamard)
-    assert_close(jax.jit(quantized(other_uses))(q, X), jax.jit(other_uses)(dequantized(q), X))
+    with pytest.warns(UserWarning, match="quantized: "):
+        assert_close(jax.jit(quantized(other_uses))(q, X), jax.jit(other_uses)(dequantized(q), X))
 
 
 def test_it_runs_eagerly_with_keywords_and_static_values():

@@ -25,7 +25,8 @@ def ragged(w, x):
 )
 def test_a_rotated_weight_is_not_rounded_again(fn, recipe):
     w = mx.quantize_tree(W, "mxfp4", hadamard=mx.Hadamard(32))
-    assert_close(jax.jit(mx.quantized(fn, recipe))(w, X), fn(dequantized(w), X))
+    with pytest.warns(UserWarning, match="misses the fastest kernels"):
+        assert_close(jax.jit(mx.quantized(fn, recipe))(w, X), fn(dequantized(w), X))
 
 
 def test_ragged_dot_reads_packed_experts_and_follows_the_recipe():
@@ -44,7 +45,10 @@ def test_ragged_dot_rotates_its_rows():
 
 
 def test_ragged_dot_warns_of_what_it_cannot_do():
-    with pytest.warns(UserWarning, match="runs on dense values"):
+    with (
+        pytest.warns(UserWarning, match="runs on dense values"),
+        pytest.warns(match="along axis -3"),
+    ):
         jax.eval_shape(mx.quantized(ragged), mx.quantize(EXPERTS, "mxfp4", axis=0), X)
     with pytest.warns(UserWarning, match="only the recipe's forward product"):
         jax.eval_shape(mx.quantized(ragged, mx.recipes.mxfp8), EXPERTS, X)
@@ -55,7 +59,8 @@ def test_ragged_dot_warns_of_what_it_cannot_do():
     [
         (lambda w, x: (x @ w)[:, :40] @ w[:40], "without the recipe"),
         (lambda w, x: (x @ w)[:, :16] @ w.reshape(16, 256), "without the recipe"),
-        (lambda w, x: x @ (2 * w), "governed no matrix product"),
+        (lambda w, x: w.sum(), "governed no matrix product"),
+        (lambda w, x: lax.conv(x[None], w[..., None][:, :6], [1], "SAME"), "a convolution"),
         (jax.grad(lambda w, x: (x @ w).sum(), 1), "takes a gradient itself"),
         (jax.grad(jax.jit(lambda w, x: (x @ w).sum()), 1), "takes a gradient itself"),
     ],
@@ -63,6 +68,55 @@ def test_ragged_dot_warns_of_what_it_cannot_do():
 def test_a_skipped_recipe_warns(fn, message):
     with pytest.warns(UserWarning, match=message):
         jax.eval_shape(mx.quantized(fn, FP4), mx.quantize_tree(W, "mxfp4"), X)
+
+
+def scanned(w, v, x):
+    return lax.scan(lambda x, v: (x @ w @ v, None), x, jnp.stack([v, v]))[0]
+
+
+@pytest.mark.parametrize("recipe", [None, FP4], ids=["plain", "recipe"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: x @ w @ (2 * w),
+        lambda w, x: x @ w @ (w + W[:, :2] @ W[:2]),
+        lambda w, x: x @ w @ (w / jnp.linalg.norm(w, axis=0)),
+        lambda w, x: x @ w @ jnp.where(W > 0, w, 0),
+        lambda w, x: x @ w @ w.at[0].add(1),
+        lambda w, x: x @ w @ (w.ravel() * 2).reshape(64, 64),
+        lambda w, x: x @ w @ jnp.take(w[None], jnp.array(0), axis=0),
+        lambda w, x: x @ w @ lax.cond(x[0, 0] > 0, lambda: w, lambda: -w),
+        lambda w, x: jax.jit(lambda v, x: x @ v)(2 * w, x @ w),
+        lambda w, x: jax.checkpoint(lambda w, v: x @ w @ v)(w, 2 * w),
+        lambda w, x: lax.cond(x[0, 0] > 0, lambda v: x @ w @ v, lambda v: x, 2 * w),
+        lambda w, x: scanned(w, 2 * w, x),
+    ],
+)
+def test_a_weight_that_is_dequantized_on_its_way_to_a_product_warns(fn, recipe):
+    w = mx.quantize_tree(W, "mxfp4")
+    with pytest.warns(UserWarning, match="its product runs on dense values"):
+        jax.eval_shape(mx.quantized(fn, recipe), w, X)
+
+
+def test_dense_products_bring_the_recipe_back():
+    w = mx.quantize_tree(W, "mxfp4")
+    run = mx.quantized(lambda w, x: x @ (2 * w), FP4, dense_products=True)
+    assert_close(jax.jit(run)(w, X), mx.dequantize(mx.quantize(X, "mxfp4")) @ (2 * dequantized(w)))
+
+
+def test_blocks_along_the_wrong_axis_warn():
+    with pytest.warns(UserWarning, match="blocked along axis -2 but contracted along -1"):
+        jax.eval_shape(mx.quantized(lambda w, x: w @ x.T), mx.quantize_tree(W, "mxfp4"), X)
+
+
+def test_packed_positions_and_gains_do_not_turn_activations_into_weights():
+    def model(w, x):
+        h = w[jnp.arange(6)] + w.T[:6]
+        return (h @ W) + (x * w.T[0]) @ W + scanned(w, W, x)
+
+    assert (
+        jax.eval_shape(mx.quantized(model, FP4), mx.quantize_tree(W, "mxfp4"), X).shape == X.shape
+    )
 
 
 def test_embeddings_attention_and_an_outer_gradient_do_not_warn():
