@@ -109,6 +109,13 @@ def test_only_regular_files_are_opened(sharded, name, make):
         load(sharded)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_packed_bytes_with_foreign_scales_do_not_pass_for_dense(tmp_path, dtype):
+    tensors = {"l.weight": Q.data, "l.weight_scale": Q.scales.astype(dtype)}
+    with pytest.raises(CheckpointError, match=rf"'l\.weight' has .* {dtype}\[6, 4\] scales"):
+        load(write_raw(tmp_path / "m.safetensors", tensors))
+
+
 def test_a_huge_config_is_not_read(sharded):
     with open(sharded / "config.json", "wb") as file:
         file.truncate(10**8 + 1)

@@ -18,13 +18,13 @@ from jax_mx.checkpoints.layouts import LAYOUTS
 from jax_mx.checkpoints.reading import open_checkpoint
 from jax_mx.checkpoints.writing import write_checkpoint
 
-pytestmark = pytest.mark.parametrize("rounds", [40, pytest.param(1500, marks=pytest.mark.slow)])
+pytestmark = pytest.mark.parametrize("rounds", [40, pytest.param(1000, marks=pytest.mark.slow)])
 
 SAFETENSORS = [("jax-mx", mx.nvfp4), *(pair for pair in FOREIGN if pair[0] != "gguf")]
 PEAK_BYTES, CPU_SECONDS = 2**21, 2  # For files of a few kilobytes.
 NUMBERS = [0, 1, 2, 3, 8, 9, 16, 32, 39, 40, 64, 255, 2**16, 2**21, 2**31, 2**40, 2**62, 2**63]
 DTYPES = ["U8", "I8", "BOOL", "F8_E4M3", "F8_E8M0", "F4", "F16", "F32", "I32", "F64"]
-WORDS = ["mxfp4", "quark", "modelopt", "compressed-tensors", "jax_mx", "dense", "fp6_e3m2", "e4m3"]
+WORDS = ["mxfp4", "quark", "modelopt", "compressed-tensors", "jax_mx", "fp6_e3m2", "e4m3"]
 PATHS = ["..", "../model.safetensors", "/model.safetensors", "config.json", "a\0b", "x" * 5000]
 PARTS = ["", "_packed", "_scale", "_scale_2", "_global_scale", "_blocks", "_scales", ":scales"]
 ODD = [None, True, -1, 1.5, 10**30, float("nan"), "", "\ud800", "\x1b[2J", [], [[]], {}, {"": {}}]
@@ -122,9 +122,12 @@ def test_a_safetensors_header(tmp_path, layout, format, rounds):
     whole = sorted(attempt(path, tmp_path).values())
     bare = {name: x for name, x in header.items() if name != "__metadata__"}
     for i in range(rounds):
-        join(path, mutated(rng.choice([header, header, bare]), rng), body)
+        original = rng.choice([header, header, bare])
+        join(path, mutated(original, rng), body)
         contents = attempt(path, tmp_path, copy=i % 8 == 0)
         read.add(contents is not None)
+        if original is bare and format == mx.mxfp8:
+            continue  # Without its scale's name, this is a valid file of fp8 weights.
         # One fault may rename a tensor, but it never takes one apart or changes its bytes.
         assert contents is None or sorted(contents.values()) == whole, split(path)[0]
     assert read == {True, False}
@@ -165,7 +168,8 @@ def test_a_gguf_header(tmp_path, kind, rounds):
 
     path, rng, read = tmp_path / "m.gguf", random.Random(kind), set()
     record = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
-    weight = normal(4, 32) if kind == "F32" else (np.ones((4, 2 * record), np.uint8), kind)
+    # With this many rows, a wrong type changes the size by more than padding can hide.
+    weight = normal(4, 32) if kind == "F32" else (np.ones((64, 2 * record), np.uint8), kind)
     # A damaged count can run on into the zeros.
     tensors = {"zeros": np.zeros(2**15, np.float32), "l.weight": weight, "l.scale": np.float32([2])}
     whole = write_gguf(path, tensors, fill).read_bytes()

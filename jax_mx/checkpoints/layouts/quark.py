@@ -11,7 +11,16 @@ from jax_mx.checkpoints.documents import entries, lookup
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base, linear
 from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
-from jax_mx.formats import E8M0_DTYPE, Format, mxfp4, mxfp6_e2m3, mxfp6_e3m2, mxfp8_e4m3, mxfp8_e5m2
+from jax_mx.formats import (
+    E4M3,
+    E8M0_DTYPE,
+    Format,
+    mxfp4,
+    mxfp6_e2m3,
+    mxfp6_e3m2,
+    mxfp8_e4m3,
+    mxfp8_e5m2,
+)
 
 _NAME = "quark"
 _DTYPES = {
@@ -28,13 +37,13 @@ _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4", "online_had")
 
 
 def _claims(stored: Stored) -> bool:
-    """E8M0 scales without `weight_packed`, or bytes for a weight that has lost its scales."""
-    tensors = stored.tensors
+    """E8M0 scales without `weight_packed`, or bytes for a weight that lacks ModelOpt's scales."""
+    dtypes = {name: tensor.dtype for name, tensor in stored.tensors.items()}
     return any(
-        name + "_packed" not in tensors and tensors[name + "_scale"].dtype in _SCALE_DTYPES
+        name + "_packed" not in dtypes and dtypes[name + "_scale"] in _SCALE_DTYPES
         for name in linear.with_part(stored, "_scale")
     ) or any(
-        tensors[name].dtype == base.UINT8 and name + "_scale" not in tensors
+        dtypes[name] == base.UINT8 and dtypes.get(name + "_scale", base.UINT8) != E4M3.dtype
         for name in linear.with_part(stored, "")
     )
 
