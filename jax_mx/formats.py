@@ -90,7 +90,9 @@ def float_element(dtype: Any) -> Element:
         encoding = Encoding.FN if info.bits == 8 else Encoding.FINITE
     else:
         encoding = Encoding.IEEE
-    name = dtype.name.partition("_")[2].removesuffix("fn") or dtype.name
+    short = dtype.name.partition("_")[2].removesuffix("fn") or dtype.name
+    # Backends know elements by name, and "e4m3" is OCP's: float8_e4m3 has infinities instead.
+    name = dtype.name if dtype.name == "float8_e4m3" else short
     return Element(name, info.bits, info.nmant, 1 - info.minexp, encoding, dtype)
 
 

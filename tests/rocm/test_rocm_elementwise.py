@@ -2,6 +2,7 @@
 
 import cases
 import jax
+import ml_dtypes
 import numpy as np
 import oracle
 import pytest
@@ -167,3 +168,9 @@ def test_edge_cases(gpu, case):
     assert_same_bits(
         gpu.run(arch, function, cases.padded(case.x, 8)), cases.padded(case.expected, 8)
     )
+
+
+def test_ieee_e4m3_does_not_reach_an_instruction_for_the_finite_form(gpu):
+    # The two share their fields, but code 0x78 is infinity in one and 256 in the other.
+    x = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3)
+    check(gpu, "gfx950", "scaling_extf", [x, EVERY_E8M0[127:128]], F32)
