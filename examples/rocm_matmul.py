@@ -28,10 +28,13 @@ def operand(format: str, shape: tuple[int, int], axis: int) -> object:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--arch", choices=ROCM_ARCHS, default="gfx950")
-    parser.add_argument("--lhs", choices=[*FORMATS, "bf16"], default="mxfp8")
-    parser.add_argument("--rhs", choices=list(FORMATS), default="mxfp4")
-    parser.add_argument("--shape", type=int, nargs=3, default=[4096] * 3, metavar=("M", "N", "K"))
+    add = parser.add_argument
+    add("--arch", choices=ROCM_ARCHS, default="gfx950", help="the GPU (default: %(default)s)")
+    named = {"type": str.lower, "metavar": "FORMAT", "help": "%(choices)s (default: %(default)s)"}
+    add("--lhs", choices=[*FORMATS, "bf16"], default="mxfp8", **named)
+    add("--rhs", choices=list(FORMATS), default="mxfp4", **named)
+    sizes = "of an [M, K] by [K, N] product (default: 4096 each)"
+    add("--shape", type=int, nargs=3, default=[4096] * 3, metavar=("M", "N", "K"), help=sizes)
     options = parser.parse_args()
     if min(options.shape) < 1:
         parser.error(f"--shape must be positive, got {options.shape}")

@@ -152,12 +152,19 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--text", type=Path, help="a file to train on (default: Python's documentation topics)")
-    add("--recipes", nargs="+", choices=RECIPES, default=["f32", "mxfp8", "mxfp4", "nvfp4"])
-    add("--steps", type=int, default=600)
+    add(
+        "--recipes",
+        nargs="+",
+        choices=RECIPES,
+        default=["f32", "mxfp8", "mxfp4", "nvfp4"],
+        metavar="RECIPE",
+        help="any of %(choices)s (default: the first four)",
+    )
+    add("--steps", type=int, default=600, help="for each recipe (default: %(default)s)")
     add("--batch", type=int, default=16, help=f"windows of {CONTEXT} bytes in a step")
     add("--width", type=int, default=128, help=f"a multiple of {HEAD_SIZE}")
-    add("--layers", type=int, default=2)
-    add("--seed", type=int, default=0)
+    add("--layers", type=int, default=2, help="transformer blocks (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of the weights, the batches and the rounding")
     add("--mesh", type=int, default=0, metavar="N", help="shard each batch over N devices")
     add("--plot", type=Path, default=Path("loss.png"), help="where to save the curves")
     args = parser.parse_args()
