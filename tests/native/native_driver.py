@@ -145,17 +145,21 @@ class Driver:
         return self._call([3, *_dense(x), x.size], ((), np.float32))[0]
 
     def matmul(self, a, b):
-        """Each side is (values [rows, K], format or None, across). Returns the decoded ones too."""
+        """Each side is (values [..., rows, K], format or None, across), with one batch shape.
+
+        Returns the decoded values too.
+        """
         fields, decoded = [4], []
         for x, format, across in (a, b):
-            stored = x.T if across else x
-            fields += [format is not None, across, len(x), *_map([])]
+            stored = x.swapaxes(-1, -2) if across else x
+            *batch, rows, depth = x.shape
+            fields += [format is not None, across, rows, *_map([(math.prod(batch), 1)])]
             if format:
-                q = oracle.quantize(stored, format)
-                fields += _packed(q, format, *stored.shape)
-                stored = oracle.dequantize(q, format, length=stored.shape[1])
+                q, length = oracle.quantize(stored, format), stored.shape[-1]
+                fields += _packed(q, format, stored.size // length, length)
+                stored = oracle.dequantize(q, format, length=length)
             else:
                 fields += _dense(stored)
-            decoded.append(stored.T if across else stored)
-        shape = (len(a[0]), len(b[0]))
-        return self._call([*fields, a[0].shape[1]], (shape, np.float32))[0], *decoded
+            decoded.append(stored.swapaxes(-1, -2) if across else stored)
+        shape = (*a[0].shape[:-1], rows)
+        return self._call([*fields, depth], (shape, np.float32))[0], *decoded

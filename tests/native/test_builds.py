@@ -105,3 +105,15 @@ def test_every_matmul_kernel_matches_float64(driver, format):
         for first, second in ((a, b), (b, a)):
             product, left, right = driver.matmul(first, second)
             assert_is_product(product, left, right.T, f"{m, n, k, x_format, x_across, w_across}")
+
+
+@pytest.mark.parametrize("format", [mx.mxfp4, mx.nvfp4, mx.mxfp6_e3m2], ids=str)
+@pytest.mark.parametrize("rows", [1, 5, 19])
+def test_batches_with_nan_blocks_and_narrow_activations(driver, format, rows):
+    x, w = cases.normal((7, rows, 203), cases.BF16), cases.normal((7, 101, 203), seed=1).copy()
+    w[2, 0, 0] = w[6, 100, 202] = np.inf
+    for x_format, across in ((None, False), (None, True), (format, False)):
+        product, left, right = driver.matmul((x, x_format, False), (w, format, across))
+        spoiled = np.isnan(right).any(-1)[:, None]
+        assert spoiled.any() and (np.isnan(product) == spoiled).all()
+        assert_is_product(np.where(spoiled, 0, product), left, np.where(spoiled, 0, right.mT))
