@@ -23,7 +23,6 @@ from tqdm import tqdm
 
 import jax_mx as mx
 from jax_mx.formats import FORMATS, SCALE_RULES
-from jax_mx.training import Hadamard, Recipe, recipes
 
 MODEL = "openai-community/gpt2"
 MATRICES = r"h\.\d+\.(attn|mlp)\.c_\w+\.weight"
@@ -106,7 +105,7 @@ def pack_matrices(
     dense: gpt2.Params, name: str, options: argparse.Namespace, hessians: Any
 ) -> gpt2.Params:
     """Quantize the attention and MLP matrices along their input axis."""
-    hadamard = Hadamard(32) if options.hadamard else None
+    hadamard = mx.Hadamard(32) if options.hadamard else None
     params = dict(dense)
     for path in progress([p for p in dense if re.search(MATRICES, p)], f"{name}: quantizing"):
         leaf = {path: dense[path]}
@@ -131,14 +130,16 @@ def weight_bytes(params: gpt2.Params) -> int:
     return sum(w.nbytes for path, w in params.items() if path not in ("wte.weight", "wpe.weight"))
 
 
-def perplexity(params: gpt2.Params, recipe: Recipe | None, scored: np.ndarray, name: str) -> float:
+def perplexity(
+    params: gpt2.Params, recipe: mx.Recipe | None, scored: np.ndarray, name: str
+) -> float:
     loss = jax.jit(mx.quantized(gpt2.loss, recipe))
     losses = [float(loss(params, window)) for window in progress(scored, f"{name}: scoring")]
     return float(np.exp(np.mean(losses)))
 
 
 def generation(
-    params: gpt2.Params, recipe: Recipe | None, prompt: np.ndarray, name: str
+    params: gpt2.Params, recipe: mx.Recipe | None, prompt: np.ndarray, name: str
 ) -> tuple[float, np.ndarray]:
     """Tokens per second, as the median of the runs after the one that compiles, and the tokens."""
     generate = jax.jit(mx.quantized(gpt2.generate, recipe), static_argnums=2)
@@ -169,7 +170,7 @@ def main() -> None:
         if name != "f32":
             params = pack_matrices(dense, name, options, hessians)
             if options.activations:
-                recipe = recipes.forward_only(name, scale_rule=options.scale_rule)
+                recipe = mx.recipes.forward_only(name, scale_rule=options.scale_rule)
         score = perplexity(params, recipe, scored, name)
         if name != "f32" and not options.activations:
             params = pack_head(params, name)

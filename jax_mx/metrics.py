@@ -57,13 +57,16 @@ def error_metrics(
 ) -> ErrorMetrics:
     """Measure `mx.quantize` on `x`, which must be finite. The result holds Python floats.
 
-    Values below 2^-126 may count as zero.
+    `format`, `axis` and `scale_rule` are those of `mx.quantize`. `x` must be concrete and not
+    empty. Values below 2^-126 may count as zero.
 
     >>> figures = error_metrics(jnp.array([7.0, 0.0, 0.125, 3.0] * 8), mx.mxfp4)
     >>> round(figures.snr_db, 1), figures.clipped, figures.flushed, figures.bits_per_value
     (17.6, 0.25, 0.25, 4.25)
     """
     x = checks.wide_array("error_metrics", "x", x)
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError("error_metrics: x is being traced. Call it outside jit, vmap and grad.")
     format = as_format("error_metrics", format)
     axis = checks.axis_from_end("error_metrics", axis, x.shape)
     if not x.size:

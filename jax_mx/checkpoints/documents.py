@@ -35,7 +35,7 @@ def parse(where: object, text: str | bytes, key: str | None = None) -> dict[str,
         raise problem(where, None, f"{holds} damaged JSON: {error}.") from error
     if not isinstance(value, dict):
         raise problem(where, None, f"{holds} a JSON {type(value).__name__} in place of an object.")
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(_MAX_DEPTH):
         level = [x for parent in level for x in entries(parent) if isinstance(x, dict | list)]
     if level:

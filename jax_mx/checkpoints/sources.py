@@ -51,7 +51,9 @@ def _download(repository: str) -> Path:
 
 def locate(source: str | os.PathLike[str]) -> Path:
     """A local path, after a download if `source` is a string that can only be a hub id."""
-    path = Path(source)
+    if not os.fspath(source):
+        raise FileNotFoundError("The path of the checkpoint is empty.")
+    path = Path(os.path.expanduser(source))
     if path.exists():
         return path
     local = path.suffix in CONTAINERS or path.parent.exists()

@@ -61,7 +61,8 @@ def save(
     `path` ends in ".safetensors" or ".gguf", or is a folder, which gets model.safetensors and
     config.json. `layout` is "jax-mx" (the default, which holds any `MXArray`), "gpt-oss",
     "compressed-tensors", "modelopt", "quark", "gguf" or "dense". A layout that cannot hold a tensor
-    exactly raises `CheckpointError`. The write is atomic.
+    exactly raises `CheckpointError`, as does an empty tree. The write is atomic: if it fails, an
+    existing file stays whole. Missing folders are made.
 
     A `RotatedArray` is stored with its rotation. For weights that you rotated yourself, along their
     input axis and without a key, `rotation` records the `size` given to `mx.hadamard`: one for
@@ -75,9 +76,12 @@ def save(
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save: the path comes first, then the tree. Got a {type(path).__name__}.")
+    path = os.path.expanduser(path)
     chosen = choose_layout(path, layout)
-    checkpoint = _flatten(os.fspath(path), tree)
-    checkpoint.rotation = rotations.per_tensor(os.fspath(path), rotation, checkpoint)
+    checkpoint = _flatten(path, tree)
+    if not checkpoint.tensors:
+        raise problem(path, None, f"the tree, a {type(tree).__name__}, holds no array to save.")
+    checkpoint.rotation = rotations.per_tensor(path, rotation, checkpoint)
     write_checkpoint(path, checkpoint, chosen)
 
 
@@ -101,7 +105,19 @@ def load(
     f32. Other tensors keep their dtype; those of 64 bits are NumPy arrays unless JAX has x64 on.
 
     A `RotatedArray` comes back as one. If `save` was given a `rotation`, which `describe` tells,
-    the same one must be given here. A damaged or ambiguous checkpoint raises `CheckpointError`.
+    the same one must be given here. A damaged or ambiguous checkpoint raises `CheckpointError`, and
+    a missing one `FileNotFoundError`.
+
+    To get a nested tree back, look each leaf up by the name that `save` gave it:
+
+    >>> import functools, tempfile
+    >>> params = {"layers": [{"kernel": jnp.ones((64, 4))}]}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(folder, mx.quantize_tree(params, mx.mxfp4))
+    ...     tensors = load(folder)
+    >>> name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+    >>> jax.tree.map_with_path(lambda keys, _: tensors[name(keys)], params)
+    {'layers': [{'kernel': MXArray(float32[64,4], mxfp4, axis=-2)}]}
     """
     wanted = None if dtype is None else checks.wide_dtype("load", "dtype", dtype)
     checkpoint = open_checkpoint(path, layout)
@@ -123,6 +139,7 @@ def describe(path: str | os.PathLike[str], *, layout: str | None = None) -> dict
     (the "size", "seed" and "length" of each `RotatedArray`), "transposed" (the weights whose input
     axis the `jax-mx` command moved to the end) and "tensors", which gives the "shape", "dtype",
     "format", "axis" and "nbytes" of each. A dense tensor has no format or axis.
+    `path` and `layout` are those of `load`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -27,6 +27,8 @@ def _is_folder(destination: str | os.PathLike[str]) -> bool:
 
 def choose_layout(destination: str | os.PathLike[str], layout: str | None) -> Layout:
     """The named layout, or else the default one for the extension."""
+    if not os.fspath(destination):
+        raise ValueError("The path to write is empty. Use '.' for the current folder.")
     suffix = safetensors.SUFFIX if _is_folder(destination) else Path(destination).suffix
     possible = [x for x in LAYOUTS.values() if suffix == x.container.SUFFIX]
     if not possible:

@@ -31,11 +31,12 @@ def print_totals(summary: dict[str, Any]) -> None:
         bits = f"{8 * nbytes / values:.2f}" if values else ""
         rows.append([kind, str(len(tensors)), f"{values:,}", output.size(nbytes), bits])
     output.print_table(["type", "tensors", "values", "loaded", "bits"], rows, text_columns=1)
-    rotated = f", {count} tensors rotated" if (count := len(_rotation_sizes(summary))) else ""
+    rotated = f", {count} rotated" if (count := len(_rotation_sizes(summary))) else ""
     print(f"\nlayout {summary['layout']}{rotated}: {output.plain(', '.join(summary['files']))}")
     if transposed := summary["transposed"]:
+        others = f" and {len(transposed) - 1} more" if len(transposed) > 1 else ""
         example = output.plain(transposed[0])
-        print(f"{len(transposed)} weights, such as {example}, are transposed to [outputs, inputs].")
+        print(f"transposed to [outputs, inputs]: {example}{others}")
 
 
 def run(arguments: argparse.Namespace) -> None:

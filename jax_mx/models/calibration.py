@@ -44,6 +44,8 @@ def gather_hessians(
     >>> gather_hessians(lambda p, x: x @ p["w"], params, [batch])["w"].tolist()
     [[5.0, 3.0], [3.0, 2.0]]
     """
+    if not callable(fn):
+        raise TypeError(f"gather_hessians: the function comes first, got {type(fn).__name__}.")
     if isinstance(batches, jax.Array | np.ndarray | dict) or not isinstance(batches, Iterable):
         raise TypeError(
             f"gather_hessians: batches must be a list or an iterator of batches, got "
@@ -127,7 +129,8 @@ def _observe_groups(sums: _Sums, eqn: JaxprEqn, operands: list[Any], key: Key) -
             own = jnp.where((owners == group)[:, None], inputs, 0)
             return jnp.matmul(own.T, own, precision=lax.Precision.HIGHEST), (owners == group).sum()
 
-        sums.record(w.stored.path, *lax.map(moments, jnp.arange(len(sizes))), w.stored.rows)
+        totals, counts = lax.map(moments, jnp.arange(len(sizes)))
+        sums.record(w.stored.path, totals, counts, w.stored.rows)
     return compat.bind_equation(eqn, map(dense, operands))[0]
 
 

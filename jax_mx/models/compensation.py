@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -50,7 +51,7 @@ def gptq(
     format = as_format("gptq", format)
     axis = checks.axis_from_end("gptq", axis, w.shape)
     hessian = checked_hessian(hessian, w.shape, axis)
-    if not isinstance(damping, int | float) or not 0 <= damping < float("inf"):
+    if not isinstance(damping, int | float | np.floating) or not 0 <= damping < float("inf"):
         raise ValueError(
             f"gptq: damping must be a number from 0 up, such as 0.01, got {damping!r}."
         )
@@ -61,7 +62,7 @@ def gptq(
         )
     if not w.size:
         return quantize(w, format, axis=axis, scale_rule=scale_rule)
-    q, is_definite = _gptq(w, hessian, damping, format, axis, scale_rule)
+    q, is_definite = _gptq(w, hessian, float(damping), format, axis, scale_rule)
     if not isinstance(is_definite, jax.core.Tracer) and not is_definite:
         raise ValueError(
             f"gptq: with damping={damping}, the Hessian is not finite and positive definite. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +29,9 @@ class RotatedArray:
     """A weight that was rotated along its block axis and then packed, by `quantize_tree`.
 
     It stands for the weight before rotation: `quantized` rotates whatever it is multiplied with.
+    It is a pytree, which `mx.save` stores with its rotation, and it has no operators of its own.
 
-    >>> from jax_mx.models import quantize_tree
-    >>> rotation = Hadamard(32)
-    >>> w = quantize_tree(jnp.ones((40, 2)), mx.mxfp8, hadamard=rotation)
+    >>> w = mx.quantize_tree(jnp.ones((40, 2)), mx.mxfp8, hadamard=mx.Hadamard(32))
     >>> w.shape, w.packed.shape
     ((40, 2), (64, 2))
     """
@@ -40,21 +39,25 @@ class RotatedArray:
     packed: MXArray
     """The rotated values, padded to whole runs of the rotation."""
     hadamard: Hadamard = dataclasses.field(metadata=_STATIC)
+    """The rotation."""
     length: int = dataclasses.field(metadata=_STATIC)
     """The size of the block axis before rotation."""
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape before rotation."""
         shape = list(self.packed.shape)
         shape[self.packed.axis] = self.length
         return tuple(shape)
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the source."""
         return self.packed.dtype
 
     @property
     def nbytes(self) -> int:
+        """The size of the packed leaves."""
         return self.packed.nbytes
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
@@ -64,6 +67,14 @@ class RotatedArray:
         zeros = jnp.zeros_like(rotated, shape=self.shape)
         _, undo = jax.vjp(lambda x: rotate(x, self.hadamard, self.packed.axis), zeros)
         return undo(rotated)[0].astype(self.dtype if dtype is None else dtype)
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "A RotatedArray needs its inputs rotated too. Pass it as an argument to "
+            "mx.quantized(fn), or call its `dequantize` method."
+        )
+
+    __rmatmul__ = __matmul__
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError("A RotatedArray holds packed codes. Call its `dequantize` method.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ Selector = str | re.Pattern[str] | Callable[[str, Any], bool]
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """Options for the leaves that `select` matches. One left as None is that of the call.
+    """Options for some leaves, in the `select` of `quantize_tree`. None means the call's own.
 
     `select` is a regular expression that is searched for in a leaf's path, such as
     "layers/0/kernel", or a predicate `(path, leaf)`.
@@ -29,10 +30,14 @@ class Rule:
     """
 
     select: Selector
+    """Which leaves the rule takes."""
     format: Format | str | None = None
+    """The format of those leaves. `gather_hessians` ignores it."""
     _: dataclasses.KW_ONLY
     axis: int | None = None
+    """The axis that the model contracts, along which blocks run."""
     scale_rule: str | None = None
+    """How scales are chosen, as in `mx.quantize`."""
 
 
 Selection = Selector | Rule | Sequence[Selector | Rule] | None
@@ -71,6 +76,9 @@ def choose(operation: str, tree: Any, select: Selection) -> tuple[list[Choice], 
             f"{operation}: none of the tree's {len(choices)} leaves is a dense float array with "
             "two or more axes. Pass the model's parameters, before any is packed."
         )
+    for path, count in collections.Counter(c.path for c in choices if c.rule).items():
+        if count > 1:  # They would share one Hessian, and one line of the report.
+            raise ValueError(f"{operation}: {count} leaves have the path {path}. Rename one.")
     for rule in rules:
         if not any(choice.rule is rule for choice in choices):
             shown = ", ".join(candidates[:8]) + (", ..." if len(candidates) > 8 else "")

@@ -29,7 +29,9 @@ class TreeReport:
     left: dict[str, str]
     """By path, why each other leaf is unchanged."""
     bytes_before: int
+    """The size of all leaves of the given tree."""
     bytes_after: int
+    """The size of all leaves of the result."""
 
     def __str__(self) -> str:
         width = max(map(len, [*self.taken, *self.left]))
@@ -57,8 +59,10 @@ def quantize_tree(
     of these, of which the first match counts. One that matches nothing is an error.
 
     `axis` should be the one that the model contracts: -2 for `x @ w`, as in Flax, and -1 for
-    `w @ x`, as in Equinox. With `hessians`, from `gather_hessians`, leaves are rounded by `gptq`.
-    With `hadamard` they are rotated first, and become `RotatedArray`s.
+    `w @ x`, as in Equinox. `scale_rule` is that of `mx.quantize`.
+
+    With `hessians`, from `gather_hessians`, leaves are rounded by `gptq`. With
+    `hadamard`, such as `mx.Hadamard(32)`, they are rotated first, and become `RotatedArray`s.
 
     The `TreeReport` is passed to `report`, and logged at level INFO.
 
@@ -68,6 +72,8 @@ def quantize_tree(
     left bias    fewer than two axes
     took 1, left 1: 2,080 -> 304 bytes
     """
+    if isinstance(params, Format | str):
+        raise TypeError("quantize_tree: the tree comes first, then the format.")
     format = as_format("quantize_tree", format)
     _check_options(hadamard, hessians, report)
     choices, structure = choose("quantize_tree", params, select)

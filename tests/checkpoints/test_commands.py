@@ -201,7 +201,7 @@ def test_a_folder_gets_the_config_and_tokenizer(run, gpt2, tmp_path):
     (gpt2 / "config.json").write_text('{"n_embd": 64}')
     (gpt2 / "tokenizer.json").write_text("tokens")
     text = run("quantize", gpt2, tmp_path / "out", "--layout", "quark", "--scale-rule", "rceil")
-    assert "2 weights, such as h.0.attn.c_attn.weight, are transposed" in text
+    assert "transposed to [outputs, inputs]: h.0.attn.c_attn.weight and 1 more" in text
     assert (tmp_path / "out" / "tokenizer.json").read_text() == "tokens"
     config = json.loads((tmp_path / "out" / "config.json").read_text())
     assert (config["n_embd"], config["quantization_config"]["quant_method"]) == (64, "quark")
@@ -230,7 +230,7 @@ def test_convert_transposes_only_when_asked(run, tmp_path):
 
 def test_a_rotation_is_shown_carried_over_or_refused(run, tmp_path):
     save(source := tmp_path / "in.safetensors", {"w": packed(mx.mxfp4)}, rotation=16)
-    assert "1 tensors rotated" in run("inspect", source)
+    assert "1 rotated" in run("inspect", source)
     assert run("convert", source, tmp_path / "out", "--json")["rotation"] == {"w": 16}
     assert "cannot record" in run("convert", source, tmp_path / "out.gguf", status=1)
 
@@ -238,7 +238,7 @@ def test_a_rotation_is_shown_carried_over_or_refused(run, tmp_path):
 def test_a_rotated_array_survives_conversion(run, tmp_path):
     tree = {"w": mx.RotatedArray(packed(mx.mxfp4), mx.Hadamard(32, seed=1), 128)}
     save(source := tmp_path / "in.safetensors", tree)
-    assert "1 tensors rotated" in run("convert", source, tmp_path / "out")
+    assert "1 rotated" in run("convert", source, tmp_path / "out")
     assert_same(load(tmp_path / "out"), tree)
     assert "cannot record" in run("convert", source, tmp_path / "out.gguf", status=1)
 
@@ -280,6 +280,8 @@ def test_the_input_is_never_overwritten(run, gpt2, tmp_path, command):
     ("arguments", "message"),
     [
         (["inspect", "absent.gguf"], "absent.gguf: no such file"),
+        (["inspect", ""], "is empty"),
+        (["convert", "gpt2", ""], "is empty"),
         (["quantize", "gpt2", "out", "--include", "nothing*"], "matches 'nothing*'"),
         (["quantize", "gpt2", "out", "--exclude", "h.*"], "no dense weight to quantize"),
         (["quantize", "gpt2", "out", "--layout", "modelopt"], "is mxfp4, but modelopt holds nvfp4"),

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 import oracle
 import pytest
@@ -56,3 +57,8 @@ def test_exact_values_have_no_noise(x):
 def test_values_without_an_error_are_refused(x):
     with pytest.raises(ValueError, match=r"NaN or an infinity|no values"):
         error_metrics(np.float32(x), "mxfp4")
+
+
+def test_a_traced_argument_is_explained():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.eval_shape(lambda x: error_metrics(x, "mxfp4"), np.ones(32, np.float32))

@@ -66,6 +66,14 @@ def test_leaves_are_named_by_their_path(path):
     assert list(load(path)) == ["h.0.w", "h.1.b", "step"]
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save("~/m.gguf", {"w": normal(2)})
+    assert list(tmp_path.iterdir()) == [tmp_path / "home"]
+    assert_same(load("~/m.gguf"), {"w": normal(2)})
+
+
 def test_a_sharded_array_is_saved_whole(path):
     q = packed(mx.nvfp4, (8, 64))
     mesh = jax.make_mesh((len(jax.devices()[:4]),), ("x",))
@@ -83,6 +91,7 @@ def test_the_callers_dtype_overrides_the_files(path):
     ("tree", "error", "message"),
     [
         (np.ones(2), TypeError, "need names"),
+        (None, CheckpointError, "holds no array"),
         ({"a": "text"}, TypeError, "'a' is a str"),
         ({"a": {"b": 1}, "a.b": 2}, CheckpointError, "'a.b' is the name of two leaves"),
         ({"a": np.ones(2, ml_dtypes.float4_e2m1fn)}, CheckpointError, "'a' has the dtype float4"),

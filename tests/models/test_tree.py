@@ -105,3 +105,16 @@ def test_bad_options_name_the_fix(options, error, message):
 def test_a_tree_without_matrices_is_an_error():
     with pytest.raises(ValueError, match="none of the tree's 1 leaves"):
         quantize_tree({"bias": jnp.ones(4)}, "mxfp4")
+
+
+def test_likely_mistakes_are_explained():
+    w = jnp.ones((32, 2))
+    with pytest.raises(TypeError, match="the tree comes first"):
+        mx.quantize_tree("mxfp4", {"w": w})
+    with pytest.raises(TypeError, match="the function comes first"):
+        mx.gather_hessians({"w": w}, jnp.matmul, [w])
+    with pytest.raises(ValueError, match="2 leaves have the path a/b"):
+        mx.quantize_tree({"a/b": w, "a": {"b": w}}, "mxfp4")
+    rotated = jax.eval_shape(lambda w: mx.quantize_tree(w, "mxfp4", hadamard=mx.Hadamard(32)), w)
+    with pytest.raises(TypeError, match=r"as an argument to mx\.quantized"):
+        w.T @ rotated

@@ -57,8 +57,9 @@ def disassemble(
     """The elements and block scales of a layer's weight, in the dtypes that PyTorch expects."""
     data, scales = base.disassemble(out, layout, name, q, formats)
     if not _is_weight(name) or q.ndim != 2:
-        cause = f"has the shape {q.shape}, but {layout} holds matrices named '<module>.weight'."
-        raise problem(out.where, name, cause)
+        cause = f"has the shape {q.shape}" if _is_weight(name) else "has another name"
+        held = f"{layout} holds matrices named '<module>.weight'"
+        raise problem(out.where, name, f"{cause}, but {held}. The jax-mx layout holds any MXArray.")
     return (
         data.view(q.format.element.dtype) if q.format.element.bits == 8 else data,
         scales.view(E4M3.dtype) if q.format.has_tensor_scale else scales,
