@@ -25,6 +25,7 @@ from jax_mx.formats import (
     float_element,
 )
 from jax_mx.primitives.noise import FRACTION_BITS
+from jax_mx.primitives.tangents import tangent_dtype
 
 # Zero takes an exponent so low that it rounds to zero under any scale.
 _ZERO_EXPONENT = -(1 << 14)
@@ -62,8 +63,8 @@ class Number(NamedTuple):
 
 
 def working_format(*dtypes: Any) -> Element:
-    """f32, or f64 if an operand is."""
-    return F64 if any(dtype == np.float64 for dtype in dtypes) else F32
+    """The format in which operands of these types are multiplied or divided."""
+    return float_element(tangent_dtype(*dtypes))
 
 
 def _word(bits: int) -> Any:
