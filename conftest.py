@@ -24,6 +24,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "slow_to_compile: runs on one CPU instruction set, or everywhere with --slow"
     )
+    config.addinivalue_line("markers", "torch: needs PyTorch, and is skipped without it")
     jax.config.update("jax_num_cpu_devices", 4)
     if config.getoption("platform") == "cpu":
         jax.config.update("jax_platforms", "cpu")
@@ -31,10 +32,21 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--platform=gpu, but JAX finds only {jax.devices()}.")
 
 
+def _backend_names(config):
+    return ("portable", *(CPU_ISAS if config.getoption("platform") == "cpu" else ("auto",)))
+
+
+def _runs_here(name):
+    return name not in CPU_ISAS or name in cpu.available_isas()
+
+
+def _use_backend(name):
+    return mx.use_backend("kernel", cpu_isa=name) if name in CPU_ISAS else mx.use_backend(name)
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        others = CPU_ISAS if metafunc.config.getoption("platform") == "cpu" else ("auto",)
-        metafunc.parametrize("backend", ("portable", *others), indirect=True)
+        metafunc.parametrize("backend", _backend_names(metafunc.config), indirect=True)
 
 
 def _runs_by_default(item):
@@ -57,15 +69,24 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def backend(request):
     """Run the test on the portable lowering and on each instruction set; yield the name."""
-    name = request.param
-    if name not in CPU_ISAS:
-        context = mx.use_backend(name)
-    elif name in cpu.available_isas():
-        context = mx.use_backend("kernel", cpu_isa=name)
-    else:
-        pytest.skip(f"this machine cannot run the {name} kernels")
-    with context:
-        yield name
+    if not _runs_here(request.param):
+        pytest.skip(f"this machine cannot run the {request.param} kernels")
+    with _use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def on_every_backend(request):
+    """Call a function on each backend that this machine runs; return the results by name."""
+
+    def run(function, *args, **kwargs):
+        results = {}
+        for name in filter(_runs_here, _backend_names(request.config)):
+            with _use_backend(name):
+                results[name] = function(*args, **kwargs)
+        return results
+
+    return run
 
 
 @pytest.fixture
