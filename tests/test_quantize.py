@@ -169,6 +169,13 @@ def test_a_given_tensor_scale_is_used_row_by_row(backend):
     check(x, mx.nvfp4, eager, tensor_scale=tensor_scale)
 
 
+def test_a_traced_nan_tensor_scale_gives_zero_codes_that_decode_to_nan(backend):
+    x, tensor_scale = np.full((3, 16), 3, F32), np.float32([np.nan, 1, -np.nan])
+    q = jitted(lambda x, g: mx.quantize(x, mx.nvfp4, tensor_scale=g), x, tensor_scale)
+    assert q.data[:, 0].tolist() == [0, 0x77, 0]
+    assert_same_bits(mx.dequantize(q), x * np.float32([[np.nan], [1], [np.nan]]))
+
+
 def test_nvfp4_ties_under_every_scale(backend):
     scales = oracle.magnitudes("e4m3")[1:, None]
     x = (scales * [6, *cases.ties("e2m1")[:7], *-cases.ties("e2m1")[:7], 0]).astype(F32)

@@ -23,7 +23,12 @@ from jax_mx.primitives.sharding import (
     result_type,
     spec_of,
 )
-from jax_mx.primitives.tensor_scale import check_positive, computed_tensor_scale, per_row
+from jax_mx.primitives.tensor_scale import (
+    check_positive,
+    computed_tensor_scale,
+    per_row,
+    without_nan,
+)
 
 
 def fake_quantize(
@@ -78,7 +83,7 @@ def quantize_arguments(
     if tensor_scale is not None:
         given, tensor_scale = tensor_scale, per_row(operation, tensor_scale, format, rows)
         check_positive(operation, given)
-        tensor_scale = lax.stop_gradient(tensor_scale)
+        tensor_scale = without_nan(lax.stop_gradient(tensor_scale))
     elif format.has_tensor_scale:
         tensor_scale = per_row(operation, computed_tensor_scale(x, format), format, rows)
     if tensor_scale is not None:

@@ -56,6 +56,14 @@ def check_positive(operation: str, tensor_scale: Any) -> None:
         )
 
 
+def without_nan(tensor_scale: jax.Array) -> jax.Array:
+    """Make a NaN, which only a traced scale can hold, infinite.
+
+    Its row decodes to NaN either way, but no lowering has to encode a NaN quotient.
+    """
+    return jnp.where(jnp.isnan(tensor_scale), jnp.inf, tensor_scale)
+
+
 def _tensor_scale_abstract_eval(x: ShapedArray, *, batch_ndim: int, **_: Any) -> ShapedArray:
     return result_type([x], jnp.float32, x.shape[:batch_ndim], spec_of(x)[:batch_ndim])
 
