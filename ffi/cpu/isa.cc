@@ -8,9 +8,7 @@ namespace mx {
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512;
 
 Isa BestIsa() {
-#if defined(MX_MODEL_AVX512)  // A test build, whose AVX-512 intrinsics are ordinary functions.
-  return Isa::kAvx512;
-#elif defined(__x86_64__)
+#if defined(__x86_64__)
   // Every CPU with AVX2 and FMA has F16C too.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::kBaseline;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -24,10 +22,8 @@ Isa BestIsa() {
 const Kernels& KernelsUpTo([[maybe_unused]] Isa cap) {
 #if defined(__x86_64__)
   const Isa isa = std::min(cap, BestIsa());
-#ifndef MX_WITHOUT_AVX512
   if (isa == Isa::kAvx512) return kernels_avx512;
-#endif
-  if (isa >= Isa::kAvx2) return kernels_avx2;
+  if (isa == Isa::kAvx2) return kernels_avx2;
 #endif
   return kernels_baseline;
 }

@@ -8,7 +8,11 @@
 #include <numeric>
 #include <thread>
 
-#include "isa.h"
+#include "problems.h"
+
+namespace mx {
+extern const Kernels MX_KERNELS;
+}
 
 namespace {
 
@@ -113,12 +117,10 @@ void Serve(const Kernels& kernels, const Executor& executor) {
 
 }  // namespace
 
-int main(int, char** argv) {
-  const auto isa = static_cast<Isa>(std::atoi(argv[1]));
-  if (isa > BestIsa()) return 2;
+int main() {
   for (;; arrays.clear(), results.clear()) {
     std::vector<std::thread> threads;
-    Serve(KernelsUpTo(isa), {3, [&](std::function<void()> work) { threads.emplace_back(work); }});
+    Serve(MX_KERNELS, {3, [&](std::function<void()> work) { threads.emplace_back(work); }});
     for (std::thread& thread : threads) thread.join();
     for (const auto* result : results) std::fwrite(result->data(), 1, result->size(), stdout);
     std::fflush(stdout);

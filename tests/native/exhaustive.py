@@ -19,7 +19,7 @@ import jax_mx as mx
 from jax_mx.lowering_rules.cpu import available_isas
 
 STEP = 2**22  # Within one step, the sign and the exponent are fixed.
-MODELS = {"neon-qemu": ("arm", "baseline"), "avx512-simde": ("avx512_model", "avx512")}
+MODELS = {"neon-qemu": ("arm", "baseline"), "avx512-simde": ("plain", "avx512_model")}
 TARGETS = {name: oracle.DTYPES[name] for name in cases.FLOAT_ELEMENTS}
 TARGETS |= {"bf16": cases.BF16, "f16": cases.F16}
 

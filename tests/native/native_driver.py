@@ -12,9 +12,7 @@ import numpy as np
 import oracle
 import pytest
 
-from jax_mx.backend import CPU_ISAS
 from jax_mx.formats import ELEMENTS, float_element
-from jax_mx.lowering_rules.cpu import available_isas
 from jax_mx.lowering_rules.cpu.library import (
     SCALE_RULE_ORDER,
     element_fields,
@@ -33,8 +31,7 @@ class Build(NamedTuple):
 
 def _sanitized(checks):
     flags = f"-fsanitize={checks} -fno-sanitize-recover=all -fno-omit-frame-pointer"
-    options = (f"-DCMAKE_CXX_FLAGS={flags}", "-DMX_OPTIMIZE=-O1")
-    return Build((*options, f"-DMX_HAS_AVX512={'avx512' in available_isas()}"))
+    return Build((f"-DCMAKE_CXX_FLAGS={flags}", "-DMX_OPTIMIZE=-O1"))
 
 
 BUILDS = {
@@ -48,9 +45,7 @@ BUILDS = {
         needs=("aarch64-linux-gnu-g++", "qemu-aarch64"),
         launcher=("qemu-aarch64",),
     ),
-    "avx512_model": Build(
-        (f"-DMX_AVX512_MODEL_DIR={HERE}", "-DMX_OPTIMIZE=-O1"), needs=("/usr/include/simde",)
-    ),
+    "plain": Build(("-DMX_OPTIMIZE=-O1",)),
     "address": _sanitized("address,undefined"),
     "thread": _sanitized("thread"),
 }
@@ -62,13 +57,17 @@ def running(name, isa):
     options, needs, launcher = BUILDS[name]
     if platform.machine() != "x86_64":
         pytest.skip("these builds are made on x86-64")
+    if isa == "avx512_model":
+        needs += ("/usr/include/simde",)
     for need in ("cmake", *needs):
         if not (shutil.which(need) or Path(need).exists()):
             pytest.skip(f"{need} is not installed")
-    folder = HERE.parents[1] / "build" / f"driver-{name}"
-    subprocess.run(["cmake", "-S", HERE, "-B", folder, *options], check=True)
+    folder = HERE.parents[1] / "build" / f"driver-{name}-{isa}"
+    subprocess.run(
+        ["cmake", "-S", HERE, "-B", folder, f"-DMX_DRIVER_ISA={isa}", *options], check=True
+    )
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
-    command = [*launcher, folder / "kernels" / "driver", str(CPU_ISAS.index(isa))]
+    command = [*launcher, folder / "kernels" / "driver"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Driver(process)
     assert process.returncode == 0  # ThreadSanitizer and the leak check report at the exit.

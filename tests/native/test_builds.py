@@ -14,16 +14,20 @@ from jax_mx.lowering_rules.cpu import available_isas
 
 
 def target(build, isa, *marks):
-    """Tests that share a build's folder go to one process."""
-    return pytest.param((build, isa), marks=[pytest.mark.xdist_group(build), *marks])
+    """Tests that share a build go to one process."""
+    return pytest.param((build, isa), marks=[pytest.mark.xdist_group(f"{build}-{isa}"), *marks])
 
 
 TARGETS = [
     target("arm", "baseline"),
     *(target("address", isa) for isa in available_isas()),
     *(target("thread", isa, pytest.mark.slow) for isa in available_isas()[-1:]),
-    target("avx512_model", "avx512", pytest.mark.slow),
 ]
+if available_isas()[-1:] == ("avx2",):  # The model of AVX-512 needs AVX2.
+    TARGETS += [
+        target("plain", "avx512_model"),
+        target("address", "avx512_model", pytest.mark.slow),
+    ]
 
 
 @pytest.fixture(scope="module", params=TARGETS, ids="-".join)

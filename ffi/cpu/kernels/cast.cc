@@ -33,7 +33,7 @@ void ApplyScale(const CastProblem& p, const float* x, int64_t start, int64_t cou
   }
 }
 
-// Returns whether it saw a value that is not finite. It may look at a chunk more than `count`.
+// Returns whether it saw a value that is not finite. It rounds `count` up to whole quads.
 template <bool kStochastic>
 bool Encode(const Encoder encoder, const float* x, const uint32_t* random, int64_t count,
             const void* upcoming, int source_bits, uint8_t* codes) {
