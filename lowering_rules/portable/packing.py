@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +19,13 @@ def _regroup(x: jax.Array, from_bits: int, to_bits: int) -> jax.Array:
     *rows, length = x.shape
     groups, fields = length * from_bits // group_bits, group_bits // from_bits
     x = x.reshape(*rows, groups, fields).astype(word)
-    joined = functools.reduce(operator.or_, (x[..., i] << (i * from_bits) for i in range(fields)))
-    shifts = jnp.expand_dims(jnp.arange(0, group_bits, to_bits, word), range(joined.ndim))
-    cut = (joined[..., None] >> shifts) & ((1 << to_bits) - 1)
+
+    def offsets(bits: int) -> jax.Array:
+        return jnp.expand_dims(jnp.arange(0, group_bits, bits, word), range(len(rows) + 1))
+
+    # A sum, since XLA can take seconds to compile strided slices of a transposed array.
+    joined = (x << offsets(from_bits)).sum(-1, word, keepdims=True)
+    cut = (joined >> offsets(to_bits)) & ((1 << to_bits) - 1)
     return cut.astype(jnp.uint8).reshape(*rows, length * from_bits // to_bits)
 
 
