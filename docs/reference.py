@@ -9,6 +9,7 @@ import pdoc.render
 # These modules' `__all__` are the public API. Every other module is internal.
 MODULES = (
     "jax_mx",
+    "jax_mx.checkpoints",
     "jax_mx.ops",
     "jax_mx.training.recipes",
     "jax_mx.training.linen",

@@ -69,3 +69,8 @@ def type_like(x: Any, shape: tuple[int, ...], dtype: Any, spec: Any) -> jax.Shap
 def equation_context(eqn: Any) -> Any:
     """The mesh and the other settings under which a jaxpr's equation was traced."""
     return eqn.ctx.manager
+
+
+def is_transposed(eqn: Any) -> bool:
+    """Whether a jaxpr's equation was traced as part of a backward pass."""
+    return "transpose(" in str(eqn.source_info.name_stack)

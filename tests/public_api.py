@@ -1,11 +1,15 @@
 """Lists what users may rely on. Run it to rewrite public_api.txt after adding to the API."""
 
+import abc
 import argparse
 import importlib
 import inspect
 import runpy
 from pathlib import Path
 
+import numpy as np
+
+import jax_mx as mx
 from jax_mx import cli
 
 PACKAGE = Path(cli.__file__).parents[1]
@@ -47,7 +51,8 @@ def _is_ours(function):
 
 def _class(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("jax_mx")]
-    yield f"class {name}({next(base.__name__ for base in cls.__mro__ if base not in ours)})"
+    foreign = [base.__name__ for base in cls.__mro__ if base not in (*ours, abc.ABC)]
+    yield f"class {name}({foreign[0]})"
     if not issubclass(cls, BaseException):
         yield from _signature(name, cls.__new__ if issubclass(cls, tuple) else cls.__init__)
     names = {key for base in ours for key in (*vars(base), *inspect.get_annotations(base))}
@@ -78,6 +83,12 @@ def lines():
                 yield from _class(name, value)
             else:
                 yield from _signature(name, value) if callable(value) else [name]
+    choice = mx.explain(mx.quantize, np.ones(32, np.float32), mx.mxfp4)[0]
+    for name, value, fields in (
+        ("jax_mx.explain(...)[i]", choice, ("primitive", "operands", "kernel", "reason")),
+        ("jax_mx.Format.element", mx.mxfp4.element, ("name", "bits", "max")),
+    ):
+        yield from (f"{name}.{field}" for field in fields if hasattr(value, field))
     yield from _command("jax-mx", cli._parser())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import Any
 
 import jax
@@ -18,6 +19,13 @@ from jax_mx.primitives.dequantize import dequantize_p
 from jax_mx.primitives.matmul_shapes import matmul
 from jax_mx.primitives.packing import to_stored
 from jax_mx.primitives.quantize import quantize_arguments, quantize_p
+
+
+class HoldsMXArray(abc.ABC):
+    """An array whose values are not those of the `MXArray` inside it."""
+
+    @abc.abstractmethod
+    def _dequantize(self, dtype: DTypeLike | None) -> jax.Array: ...
 
 
 def quantize(
@@ -63,15 +71,18 @@ def quantize(
     return MXArray(data, scales, tensor_scale, carrier, format, x.dtype, axis, length)
 
 
-def dequantize(q: MXArray, dtype: DTypeLike | None = None) -> jax.Array:
+def dequantize(q: MXArray | HoldsMXArray, dtype: DTypeLike | None = None) -> jax.Array:
     """Return the values of `q`: each element times its scales in f32, rounded once to `dtype`.
 
     `dtype` is `q.dtype` by default; for float64 the products are in f64. The gradient goes to a
     straight-through source, and to f32 scales or a tensor scale given to `MXArray.from_packed`.
+    A `RotatedArray` gives its values with the rotation undone.
 
     >>> mx.dequantize(mx.quantize(jnp.array([957.0]), mx.mxfp8), jnp.bfloat16).tolist()
     [896.0]
     """
+    if isinstance(q, HoldsMXArray):
+        return q._dequantize(dtype)
     packing = packing_of("dequantize", q)
     return base.bind(
         dequantize_p,

@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jax_mx import compat
 from jax_mx.models import equations
 from jax_mx.models.origins import Origin, multiplies_weight
 from jax_mx.models.weight import is_weight
@@ -32,7 +33,7 @@ class Coverage:
             )
         if not equations.multiplies(eqn):
             return
-        self._in_backward_pass |= "transpose(" in str(eqn.source_info.name_stack)
+        self._in_backward_pass |= compat.is_transposed(eqn)
         if self._has_recipe and self._in_backward_pass:
             self._warn(
                 "fn takes a gradient itself, so its backward products do not follow the recipe's "

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_mx.array import MXArray, dequantize
+from jax_mx.array import HoldsMXArray, MXArray, dequantize
+from jax_mx.primitives.checks import wide_dtype
 from jax_mx.training import Hadamard, hadamard
 
 _STATIC = {"static": True}
@@ -25,11 +26,12 @@ def rotate(x: jax.Array, rotation: Hadamard, axis: int) -> jax.Array:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class RotatedArray:
+class RotatedArray(HoldsMXArray):
     """A weight that was rotated along its block axis and then packed, by `quantize_tree`.
 
-    It stands for the weight before rotation: `quantized` rotates whatever it is multiplied with.
-    It is a pytree, which `mx.save` stores with its rotation, and it has no operators of its own.
+    It stands for the weight before rotation: `quantized` rotates whatever it is multiplied with,
+    and `dequantize` undoes the rotation. It is a pytree, which `mx.save` stores with its rotation,
+    and it has no operators of its own.
 
     >>> w = mx.quantize_tree(jnp.ones((40, 2)), mx.mxfp8, hadamard=mx.Hadamard(32))
     >>> w.shape, w.packed.shape
@@ -60,24 +62,24 @@ class RotatedArray:
         """The size of the packed leaves."""
         return self.packed.nbytes
 
-    def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
-        """The values with the rotation undone, in `dtype`, which is the source's by default."""
+    def _dequantize(self, dtype: DTypeLike | None) -> jax.Array:
+        dtype = wide_dtype("dequantize", "dtype", self.dtype if dtype is None else dtype)
         rotated = dequantize(self.packed, jnp.promote_types(self.dtype, jnp.float32))
         # The rotation is orthonormal, so its transpose, which `vjp` gives, undoes it.
         zeros = jnp.zeros_like(rotated, shape=self.shape)
         _, undo = jax.vjp(lambda x: rotate(x, self.hadamard, self.packed.axis), zeros)
-        return undo(rotated)[0].astype(self.dtype if dtype is None else dtype)
+        return undo(rotated)[0].astype(dtype)
 
     def __matmul__(self, other: Any) -> NoReturn:
         raise TypeError(
             "A RotatedArray needs its inputs rotated too. Pass it as an argument to "
-            "mx.quantized(fn), or call its `dequantize` method."
+            "mx.quantized(fn), or call mx.dequantize."
         )
 
     __rmatmul__ = __matmul__
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        raise TypeError("A RotatedArray holds packed codes. Call its `dequantize` method.")
+        raise TypeError("A RotatedArray holds packed codes. Call mx.dequantize.")
 
 
 def is_packed(x: Any) -> bool:

@@ -94,7 +94,7 @@ class Weight:
         if isinstance(self.stored, Probe):
             return jnp.moveaxis(self.stored.values, -1, self.axis).astype(self.dtype)
         if self.hadamard:
-            return RotatedArray(self.packed(), self.hadamard, self.length).dequantize()
+            return dequantize(RotatedArray(self.packed(), self.hadamard, self.length))
         return dequantize(self.packed())
 
 

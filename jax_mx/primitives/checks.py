@@ -29,7 +29,7 @@ def require_static(operation: str, **options: Any) -> None:
 
 
 def _way_to_an_array(x: Any) -> str:
-    if hasattr(x, "scales"):
+    if hasattr(x, "scales") or hasattr(x, "packed"):
         return "Call mx.dequantize"
     if isinstance(x, str | Format):
         return "Arrays come first, and then the format or dtype"

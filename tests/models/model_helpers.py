@@ -18,12 +18,10 @@ def normal(seed, *shape, scale=1.0):
 def dequantized(tree):
     """The dense tree on which the unedited function gives the expected result."""
 
-    def values(x):
-        if isinstance(x, RotatedArray):
-            return x.dequantize()
-        return mx.dequantize(x) if isinstance(x, mx.MXArray) else x
+    def is_packed(x):
+        return isinstance(x, mx.MXArray | RotatedArray)
 
-    return jax.tree.map(values, tree, is_leaf=lambda x: isinstance(x, mx.MXArray | RotatedArray))
+    return jax.tree.map(lambda x: mx.dequantize(x) if is_packed(x) else x, tree, is_leaf=is_packed)
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -63,7 +63,7 @@ def test_rotation_turns_the_weight_and_its_hessian():
     expected = gptq(matrix @ w, (x @ matrix).T @ (x @ matrix), "mxfp4")
     assert_same(tree["w"].packed, expected)
     assert_close(
-        tree["w"].dequantize(), jnp.asarray(matrix.T @ np.asarray(mx.dequantize(expected)))
+        mx.dequantize(tree["w"]), jnp.asarray(matrix.T @ np.asarray(mx.dequantize(expected)))
     )
 
 
@@ -73,9 +73,11 @@ def test_a_rotated_array_stands_for_the_original():
         pickle.dumps(quantize_tree(w, "mxint8", axis=1, hadamard=Hadamard(32, seed=1)))
     )
     assert (q.shape, q.dtype, q.nbytes) == (w.shape, w.dtype, 8 * (64 + 2))
-    assert_close(q.dequantize(), w, 2**-6)
+    assert_close(mx.dequantize(q), w, 2**-6)
     with pytest.raises(TypeError, match="dequantize"):
         np.asarray(q)
+    with pytest.raises(TypeError, match=r"Call mx\.dequantize"):
+        mx.scaled_matmul(q, w.mT)
 
 
 @pytest.mark.parametrize(
