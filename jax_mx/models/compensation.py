@@ -62,16 +62,13 @@ def gptq(
         )
     if not w.size:
         return quantize(w, format, axis=axis, scale_rule=scale_rule)
-    codes, scales, tensor_scale, is_definite = _gptq(
-        w, hessian, float(damping), format, axis, scale_rule
-    )
+    q, is_definite = _gptq(w, hessian, float(damping), format, axis, scale_rule)
     if not isinstance(is_definite, jax.core.Tracer) and not is_definite:
         raise ValueError(
             f"gptq: with damping={damping}, the Hessian is not finite and positive definite. "
             "Check the calibration inputs for NaN, or raise damping."
         )
-    q = _assemble(codes, scales, tensor_scale, format, axis, w.shape[axis])
-    return dataclasses.replace(q, dtype=w.dtype)
+    return q
 
 
 def checked_hessian(hessian: Any, shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -90,8 +87,7 @@ def checked_hessian(hessian: Any, shape: tuple[int, ...], axis: int) -> jax.Arra
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _gptq(
     w: jax.Array, hessian: jax.Array, damping: float, format: Format, axis: int, rule: str | None
-) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array]:
-    """The codes, block scales and tensor scale, and whether every Hessian was definite."""
+) -> tuple[MXArray, jax.Array]:
     *rows, length = to_stored(w.shape, axis)
     values = jnp.moveaxis(w, axis, -1).astype(jnp.float32)
     tensor_scale = computed_tensor_scale(values, format) if format.has_tensor_scale else None
@@ -107,19 +103,17 @@ def _gptq(
     codes, scales, is_definite = lax.map(
         layer, (values.reshape(len(hessians), -1, length), hessians)
     )
-    return codes.reshape(*rows, -1), scales.reshape(*rows, -1), tensor_scale, is_definite.all()
-
-
-# A program of its own: fused with the transpose of the codes, packing can take XLA's CPU compiler
-# eight seconds (JAX 0.10.2).
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _assemble(
-    codes: jax.Array, scales: jax.Array, tensor_scale: Any, format: Format, axis: int, length: int
-) -> MXArray:
-    data = pack(codes, format.element.bits) if format.element.bits < 8 else codes
-    return MXArray.from_packed(
-        data, scales, format, axis=axis, length=length, tensor_scale=tensor_scale
+    q = MXArray.from_packed(
+        pack(codes.reshape(*rows, -1), format.element.bits)
+        if format.element.bits < 8
+        else codes.reshape(*rows, -1),
+        scales.reshape(*rows, -1),
+        format,
+        axis=axis,
+        length=length,
+        tensor_scale=tensor_scale,
     )
+    return dataclasses.replace(q, dtype=w.dtype), is_definite.all()
 
 
 def _upper_factor(hessian: jax.Array, damping: float, padding: int) -> jax.Array:
