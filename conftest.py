@@ -22,7 +22,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line(
-        "markers", "slow_to_compile: runs on one CPU instruction set, or everywhere with --slow"
+        "markers",
+        "slow_to_compile: runs on one instruction set or the GPU, or everywhere with --slow",
     )
     config.addinivalue_line("markers", "torch: needs PyTorch, and is skipped without it")
     jax.config.update("jax_num_cpu_devices", 4)
@@ -54,6 +55,8 @@ def _runs_by_default(item):
         return False
     if not item.get_closest_marker("slow_to_compile"):
         return True
+    if item.config.getoption("platform") == "gpu":
+        return item.callspec.params["backend"] == "auto"
     # Such cases are dealt out among the instruction sets, each always to the same one.
     backend, isas = item.callspec.params["backend"], cpu.available_isas() or CPU_ISAS
     turn = zlib.adler32(item.name.replace(backend, "", 1).encode()) % 65521
