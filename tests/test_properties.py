@@ -93,11 +93,11 @@ def floats(draw, shape, dtype, element="e2m1"):
 
 
 def tensor_scales(draw, rows, *, valid=True):
-    """One or one per row, of any magnitude. Unless `valid`, also zero, negative or infinite."""
+    """One or one per row, of any magnitude. Unless `valid`, also zero, negative or not finite."""
     scale = floats(draw, draw(one_of((rows, ()))), F32)
     if valid:
         return np.where(np.isfinite(scale) & (scale != 0), np.abs(scale), 1)
-    return np.where(np.isnan(scale), 1, scale)
+    return scale
 
 
 def block_case(draw, format, dtype, *, valid=True):

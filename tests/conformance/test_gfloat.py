@@ -8,38 +8,30 @@ import gfloat.formats
 import numpy as np
 import oracle
 import pytest
-from cases import BF16, F32, INF, NAN
+from cases import BF16, F32, GFLOAT_BLOCKS, INF, NAN
 from harness import assert_same_bits, sweep
 
 import jax_mx as mx
 
-FORMATS = {
-    mx.mxfp8_e4m3: gfloat.formats.format_info_mxfp8_e4m3,
-    mx.mxfp8_e5m2: gfloat.formats.format_info_mxfp8_e5m2,
-    mx.mxfp6_e2m3: gfloat.formats.format_info_mxfp6_e2m3,
-    mx.mxfp6_e3m2: gfloat.formats.format_info_mxfp6_e3m2,
-    mx.mxfp4: gfloat.formats.format_info_mxfp4_e2m1,
-    mx.mxint8: gfloat.formats.format_info_mxint8,
-}
 ROUNDINGS = [
     (format, mode)
-    for format in FORMATS
+    for format in GFLOAT_BLOCKS
     for mode in ("saturating", "overflowing", "stochastic")
     if format != mx.mxint8  # Integers have no elementwise cast.
 ]
-every_format = pytest.mark.parametrize("format", sweep(FORMATS, always=[mx.mxfp4]), ids=str)
+every_format = pytest.mark.parametrize("format", sweep(GFLOAT_BLOCKS, always=[mx.mxfp4]), ids=str)
 
 
 def encode_block(format, block):
     """gfloat's scale code, then its element codes. It takes logarithms, so it is given f64."""
-    info, block = FORMATS[format], oracle.widen(block)
+    info, block = GFLOAT_BLOCKS[format], oracle.widen(block)
     scale = gfloat.compute_scale_amax(info.etype.emax, block)
     return list(gfloat.encode_block(info, scale, block / scale))
 
 
 @np.errstate(over="ignore")
 def decode_blocks(format, encoded):
-    values = [list(gfloat.decode_block(FORMATS[format], block)) for block in encoded.tolist()]
+    values = [list(gfloat.decode_block(GFLOAT_BLOCKS[format], block)) for block in encoded.tolist()]
     return oracle.round_wide(values, F32)
 
 
@@ -83,7 +75,7 @@ def test_every_code_decodes_alike(backend, format):
 )
 @np.errstate(all="ignore")
 def test_elements_round_alike(backend, format, mode):
-    element, info = format.element, FORMATS[format].etype
+    element, info = format.element, GFLOAT_BLOCKS[format].etype
     x = np.concatenate([cases.every_value(BF16).astype(F32), cases.boundaries(element.name)])
     x = x if info.num_nans else x[~np.isnan(x)]
     ours = {"saturate": mode != "overflowing"}
