@@ -58,7 +58,7 @@ struct HalfDecoder {
     constexpr int kShift = 5 - kExponentBits;
     constexpr uint16_t kMask = 0x8000 | ((1 << (kBits - 1)) - 1) << (16 - kBits - kShift);
     MX_UNROLL for (int i = 0; i < kChunkVectors / 2; ++i) {
-      UH half = UH(TopAligned<kBits>(chunk, i) >> kShift);
+      UH half = UH(TopAligned<kBits, kShift>(chunk, i));
       if constexpr (kBits == 8 && kExponentBits == 4) {
         // The shift copied the sign to bit 14. Only NaN's magnitude carries into that bit when
         // one is added, so this clears it for numbers and sets it, making an f16 NaN, for NaN.
@@ -79,7 +79,7 @@ struct IntegerDecoder {
 
   static MX_INLINE void Decode(const float*, const uint8_t* chunk, F* out) {
     MX_UNROLL for (int i = 0; i < kChunkVectors / 2; ++i) {
-      WidenIntegers(TopAligned<kBits>(chunk, i) >> (16 - kBits), out + 2 * i);
+      WidenIntegers(TopAligned<kBits, 16 - kBits>(chunk, i), out + 2 * i);
     }
   }
 };

@@ -4,128 +4,18 @@
 // factor until the end. So that this cannot underflow where the true product does not, both sides
 // are scaled up. It can overflow instead, and any result that is not finite is computed again
 // from exactly dequantized values.
+#include <array>
 #include <cmath>
 #include <optional>
 
+#include "kernels/pair_kernels.h"
 #include "kernels/product.h"
 
 namespace mx::MX_ISA {
 namespace {
 
-constexpr int kGroup = 4;          // The most resident rows that one pass serves.
-constexpr int kStep = 8 * kLanes;  // The depth is padded to this: a vector of nibbles.
-constexpr int64_t kPrefetchBytes = 2048;
-
-// Two streamed rows are worked on together, so that they share the loads of x.
-struct Pair {
-  const uint8_t* data[2];
-  const float* scales[2];
-};
-
-// Writes sums[i][m] for streamed row i and each of kRows rows of x, which are `depth` apart.
-using PairKernel = void (*)(const Pair&, const float* x, int64_t depth, const void* table_data,
-                            float (*sums)[kGroup]);
-
-// With many rows, the values of x that a pair could share do not fit in registers. Hiding the
-// pointer makes the compiler load them again, which is cheaper than spilling them.
-template <int kRows>
-MX_INLINE void ForgetLoads(const float*& x) {
-  if constexpr (kRows > 2) asm volatile("" : "+r"(x));
-}
-
-template <class Decoder, int kGranule, int kRows>
-void ChunkKernel(const Pair& w, const float* x, int64_t depth, const void* table_data,
-                 float (*sums)[kGroup]) {
-  constexpr int kVectors = kGranule / kLanes, kChunkBytes = kChunk * Decoder::kBits / 8;
-  F total[2][kRows] = {};
-  for (int64_t c = 0; c < depth / kChunk; ++c, x += kChunk) {
-    MX_UNROLL for (int i = 0; i < 2; ++i) {
-      ForgetLoads<kRows>(x);
-      Prefetch(w.data[i], c * kChunkBytes + kPrefetchBytes);
-      F v[kChunkVectors];
-      Decoder::Decode(static_cast<const float*>(table_data), w.data[i] + c * kChunkBytes, v);
-      MX_UNROLL for (int g = 0; g < kChunkVectors; g += kVectors) {
-        const F scale = GranuleFactor<kGranule>(w.scales[i] + c * (kChunk / kGranule), g);
-        MX_UNROLL for (int m = 0; m < kRows; ++m) {
-          const float* row = x + m * depth + g * kLanes;
-          F sum = v[g] * Load<F>(row);
-          MX_UNROLL for (int j = 1; j < kVectors; ++j) sum =
-              Fma(v[g + j], Load<F>(row + j * kLanes), sum);
-          total[i][m] = Fma(sum, scale, total[i][m]);
-        }
-      }
-    }
-  }
-  MX_UNROLL for (int i = 0; i < 2; ++i) {
-    MX_UNROLL for (int m = 0; m < kRows; ++m) sums[i][m] = Sum(total[i][m]);
-  }
-}
-
-#ifdef MX_HAS_SHUFFLE
-// Each 32-bit lane holds eight codes of one block, so nothing has to cross lanes if x is permuted
-// to match. `table_data` is the NibbleTable.
-template <int kGranule, int kRows>
-void NibbleKernel(const Pair& w, const float* x, int64_t depth, const void* table_data,
-                  float (*sums)[kGroup]) {
-  const NibbleTable table = *static_cast<const NibbleTable*>(table_data);
-  F total[2][kRows] = {};
-  for (int64_t s = 0; s < depth / kStep; ++s, x += kStep) {
-    MX_UNROLL for (int i = 0; i < 2; ++i) {
-      ForgetLoads<kRows>(x);
-      Prefetch(w.data[i], s * (kStep / 2) + kPrefetchBytes);
-      const I packed = Load<I>(w.data[i] + s * (kStep / 2));
-      // One row alone would wait on a single chain of additions, so it gets two.
-      constexpr int kChains = kRows == 1 ? 2 : 1;
-      F sum[kRows * kChains];
-      MX_UNROLL for (int j = 0; j < 8; ++j) {
-        const F v = table.Decode(packed, j);
-        MX_UNROLL for (int m = 0; m < kRows; ++m) {
-          const F row = Load<F>(x + m * depth + j * kLanes);
-          F& chain = sum[m + j % kChains];
-          chain = j < kChains ? v * row : Fma(v, row, chain);
-        }
-      }
-      if constexpr (kChains == 2) sum[0] += sum[1];
-      const F scale = RepeatLanes<kGranule / 8>(w.scales[i] + s * (kStep / kGranule));
-      MX_UNROLL for (int m = 0; m < kRows; ++m) total[i][m] = Fma(sum[m], scale, total[i][m]);
-    }
-  }
-  MX_UNROLL for (int i = 0; i < 2; ++i) {
-    MX_UNROLL for (int m = 0; m < kRows; ++m) sums[i][m] = Sum(total[i][m]);
-  }
-}
-#endif
-
-// The same for two runs of floats, which zeros follow up to a whole chunk.
-template <int kRows>
-void FloatKernel(const float* const* w, const float* x, int64_t depth, int64_t count,
-                 float (*sums)[kGroup]) {
-  constexpr int kChains = Min(kGroup / kRows, kChunkVectors);  // To hide the additions' latency.
-  F total[2][kRows][kChains] = {};
-  for (int64_t k = 0; k < count; k += kChunk) {
-    MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) {
-      const int64_t at = k + j * kLanes;
-      F weights[2];
-      MX_UNROLL for (int i = 0; i < 2; ++i) {
-        if (j * kLanes % 16 == 0) Prefetch(w[i], at * sizeof(float) + kPrefetchBytes);
-        KeepInRegister(weights[i] = Load<F>(w[i] + at));
-      }
-      MX_UNROLL for (int m = 0; m < kRows; ++m) {
-        F row = Load<F>(x + m * depth + at);
-        KeepInRegister(row);
-        MX_UNROLL for (int i = 0; i < 2; ++i) {
-          total[i][m][j % kChains] = Fma(weights[i], row, total[i][m][j % kChains]);
-        }
-      }
-    }
-  }
-  MX_UNROLL for (int i = 0; i < 2; ++i) {
-    MX_UNROLL for (int m = 0; m < kRows; ++m) {
-      MX_UNROLL for (int c = 1; c < kChains; ++c) total[i][m][0] += total[i][m][c];
-      sums[i][m] = Sum(total[i][m][0]);
-    }
-  }
-}
+// Doubled, the smallest E8M0 scale is a normal number, which Intel's CPUs multiply faster.
+constexpr float kScaleGain = 2;
 
 class Gemv {
  public:
@@ -143,18 +33,14 @@ class Gemv {
       const int64_t used = m < rows_ ? p_.depth() : 0;
       std::memset(exact_x_ + m * depth_ + used, 0, (depth_ - used) * sizeof(float));
     }
-    for (int64_t i = 0; kernel_ && exact_x_ + i < fast_x_; i += kStep) {
-      if (permuted_) {
-        Transpose(exact_x_ + i, 8, kLanes, 8, fast_x_ + i, kLanes);
-      } else {
-        for (int j = 0; j < kStep; ++j) fast_x_[i + j] = exact_x_[i + j] * x_gain_;
-      }
+    for (int64_t i = 0; kernels_[0] && exact_x_ + i < fast_x_; i += kStep) {
+      arrange_(exact_x_ + i, fast_x_ + i);
     }
   }
 
   void Run(int64_t first, int64_t last) const {
     int64_t fast_end = first;
-    if (kernel_) {
+    if (kernels_[0]) {
       // The fast loops read on to the padded depth, so the array's last rows may not take them.
       const Packed& q = w_.packed();
       const int64_t unsafe = (q.format.bytes(depth_) - 1) / q.row_bytes();
@@ -167,32 +53,42 @@ class Gemv {
 
  private:
   void ChooseKernel(const Format& format) {
+#ifdef MX_HAS_BF16_LOOKUP
+    if (rows_ == 1 && Mxfp4Table::Serves(format)) {
+      kernels_ = {Mxfp4Kernel};
+      arrange_ = [](const float* x, float* to) {
+        MX_UNROLL for (int i = 0; i < kStep; ++i) to[i] = x[Bf16Chunk::Source(i)];
+      };
+      decodes_scales_ = false;
+      return;
+    }
+#endif
     table_ = w_.reader->table().values;
     WithConstant<16, 32>(Granule(format), [&](auto granule) {
-      WithConstant<1, 2, kGroup>(group_, [&](auto rows) {
-        constexpr int kGranule = decltype(granule)::value, kRows = decltype(rows)::value;
+      constexpr int kGranule = decltype(granule)::value;
 #ifdef MX_HAS_SHUFFLE
-        if (HasSmallNibbles(format.element)) {
-          nibbles_.emplace(MakeNibbleTable(format.element));
-          table_ = &*nibbles_;
-          kernel_ = NibbleKernel<kGranule, kRows>;
-          permuted_ = true;
-          factor_ = format.element.value(1) * 0x1p-24;
-          return;
-        }
+      if (HasSmallNibbles(format.element)) {
+        table_ = &nibbles_.emplace(MakeNibbleTable(format.element));
+        kernels_ = {NibbleKernel<kGranule, 1>, NibbleKernel<kGranule, 2>, NibbleKernel<kGranule, kGroup>};
+        arrange_ = [](const float* x, float* to) { Transpose(x, 8, kLanes, 8, to, kLanes); };
+        factor_ = format.element.value(1) * 0x1p-24 / kScaleGain;
+        return;
+      }
 #endif
-        WithDecoder(format.element, [&](auto decoder) {
-          kernel_ = ChunkKernel<decltype(decoder), kGranule, kRows>;
-          x_gain_ = 0x1p24f;  // The smallest f16 is 2^-24.
-          factor_ = decoder.Factor(format.element) / x_gain_;
-        });
+      WithDecoder(format.element, [&](auto decoder) {
+        using Decoder = decltype(decoder);
+        kernels_ = {ChunkKernel<Decoder, kGranule, 1>, ChunkKernel<Decoder, kGranule, 2>,
+                    ChunkKernel<Decoder, kGranule, kGroup>};
+        constexpr float kGain = 0x1p24f;  // The smallest f16 is 2^-24.
+        arrange_ = [](const float* x, float* to) {
+          for (int i = 0; i < kStep; i += kLanes) Store(to + i, Load<F>(x + i) * kGain);
+        };
+        factor_ = Decoder::Factor(format.element) / kGain / kScaleGain;
       });
     });
   }
 
   void FastRows(int64_t first, int64_t last) const {
-    // Doubled, the smallest E8M0 scale is a normal number, which Intel's CPUs multiply faster.
-    constexpr float kScaleGain = 2;
     const Packed& q = w_.packed();
     const int64_t granule = Granule(q.format), row_bytes = q.row_bytes();
     const int64_t row_granules = q.row_blocks * q.format.block_size / granule;
@@ -208,9 +104,11 @@ class Gemv {
       const int64_t count = Min(batch, half - done);
       for (int i = 0; i < 2; ++i) {
         const int64_t row = w_.stored_row(starts[i] + done);
-        w_.reader->ReadScales(q, row * row_granules, count * row_granules, kScaleGain,
-                              scales + i * stride);
-        std::memset(scales + i * stride + count * row_granules, 0, kStep / 8 * sizeof(float));
+        if (decodes_scales_) {
+          w_.reader->ReadScales(q, row * row_granules, count * row_granules, kScaleGain,
+                                scales + i * stride);
+          std::memset(scales + i * stride + count * row_granules, 0, kStep / 8 * sizeof(float));
+        }
         for (int64_t line = 0; line < batch * row_scale_bytes; line += 64) {
           Prefetch(q.scales, (row + batch) * row_scale_bytes + line);
         }
@@ -218,25 +116,25 @@ class Gemv {
       for (int64_t r = 0; r < count; ++r) {
         Pair pair;
         for (int i = 0; i < 2; ++i) {
-          pair.data[i] = q.data + w_.stored_row(starts[i] + done + r) * row_bytes;
+          const int64_t row = w_.stored_row(starts[i] + done + r);
+          pair.data[i] = q.data + row * row_bytes;
+          pair.scale_codes[i] = q.scales + row * row_scale_bytes;
           pair.scales[i] = scales + i * stride + r * row_granules;
         }
-        bool finite[2] = {true, true};
+        bool finite = true;
         for (int64_t m = 0; m < rows_; m += group_) {
           float sums[2][kGroup];
-          kernel_(pair, fast_x_ + m * depth_, depth_, table_, sums);
+          kernels_[Min<int64_t>(rows_ - m, 3) - 1](pair, fast_x_ + m * depth_, depth_, table_, sums);
           for (int i = 0; i < 2; ++i) {
             const int64_t row = starts[i] + done + r;
             const double factor =
-                factor_ / kScaleGain * (q.tensor_scale ? q.tensor_scale[w_.stored_row(row)] : 1);
+                factor_ * (q.tensor_scale ? q.tensor_scale[w_.stored_row(row)] : 1);
             for (int64_t j = 0; j < Min(group_, rows_ - m); ++j) {
-              finite[i] &= std::isfinite(p_.at(row, m + j) = sums[i][j] * factor);
+              finite &= std::isfinite(p_.at(row, m + j) = sums[i][j] * factor);
             }
           }
         }
-        for (int i = 0; i < 2; ++i) {
-          if (!finite[i]) ExactPair(starts[i] + done + r, starts[i] + done + r);
-        }
+        if (!finite) ExactPair(starts[0] + done + r, starts[1] + done + r);
       }
     }
   }
@@ -272,10 +170,11 @@ class Gemv {
   Scratch copy_;
   float *exact_x_, *fast_x_;
 
-  PairKernel kernel_ = nullptr;  // Null if every row takes the exact loop.
+  // For one row of x, two, and a group. Null if every row takes the exact loop.
+  std::array<PairKernel, 3> kernels_ = {};
   const void* table_ = nullptr;
-  bool permuted_ = false;
-  float x_gain_ = 1;
+  void (*arrange_)(const float*, float*) = nullptr;  // A step of x, as the kernel wants it.
+  bool decodes_scales_ = true;
   double factor_ = 1;  // From a kernel's sum to the result.
 #ifdef MX_HAS_SHUFFLE
   std::optional<NibbleTable> nibbles_;
@@ -289,7 +188,7 @@ void FewRowsAlong(const Product& p, const Executor& executor) {
   ParallelFor(executor, 1, [&](int64_t) { gemv.CopyResident(); });
   const int64_t rows = p.streamed.rows;
   const int64_t per_task =
-      RoundUp(Max(CeilDiv(kTaskWork, p.depth()), rows / (32 * executor.threads)), 16);
+      RoundUp(Max(CeilDiv(kTaskWork, p.depth() * p.resident.rows), rows / (32 * executor.threads)), 16);
   ParallelFor(executor, CeilDiv(rows, per_task),
               [&](int64_t task) { gemv.Run(task * per_task, Min(rows, (task + 1) * per_task)); });
 }

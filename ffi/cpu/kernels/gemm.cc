@@ -3,53 +3,17 @@
 // Resident rows lie in the vector lanes and streamed values are broadcast, so the streamed side
 // is used in the order in which it decodes and is never transposed. A panel of it stays in the
 // first-level cache while a block of the resident side passes by from the second.
-#include "kernels/product.h"
+#include "kernels/register_tile.h"
 
 namespace mx::MX_ISA {
 namespace {
 
-constexpr int kPanel = 2 * kLanes;   // Resident rows per register tile.
 constexpr int64_t kBlockRows = 256;  // Resident rows per task.
-// The most streamed rows per task. Every task loads its resident rows from memory again, so with
-// many of those it takes more, unless it has to hold them all decoded.
-constexpr int64_t kTaskRows = 192, kLongTaskRows = 768;
-constexpr int64_t kMinDepth = 256, kMaxDepth = 768;
+// A task has at most kTaskRows streamed rows. But every task loads its resident rows from memory
+// again, so with many of those it takes more, unless it has to hold them all decoded.
+constexpr int64_t kLongTaskRows = 768;
+constexpr int64_t kMinDepth = 256;
 constexpr int64_t kMaxKeptFloats = 1 << 20;
-// The odd number of cache lines spreads the rows of a decoded buffer over the cache's sets.
-constexpr int64_t kAlongStride = kMaxDepth + 16, kAcrossStride = kTaskRows + 16;
-
-// Where the streamed values are: decoded as [rows, depth] or [depth, rows], or still in their
-// dense array, whose rows are a run-time distance apart.
-enum Layout { kAlong, kAcross, kInPlace };
-
-// sums[kGemmRows][kPanel] (+)= w * x[depth][kPanel], for the first kVectors vectors of a panel.
-template <int kVectors, Layout kLayout>
-void RegisterTile(const float* w, int64_t w_stride, const float* x, int64_t depth, float* sums,
-                  int64_t stride, bool first) {
-  const int64_t row_step = kLayout == kAlong ? kAlongStride : kLayout == kAcross ? 1 : w_stride;
-  constexpr int64_t kDepthStep = kLayout == kAcross ? kAcrossStride : 1;
-  F total[kGemmRows][kVectors] = {};
-  MX_UNROLL for (int r = 0; r < kGemmRows; ++r) Prefetch(sums, r * stride * sizeof(float));
-  const auto step = [&](int k) __attribute__((always_inline)) {
-    F lanes[kVectors];
-    MX_UNROLL for (int v = 0; v < kVectors; ++v) lanes[v] = Load<F>(x + k * kPanel + v * kLanes);
-    MX_UNROLL for (int r = 0; r < kGemmRows; ++r) {
-      const F weight = Splat(w[r * row_step + k * kDepthStep]);
-      MX_UNROLL for (int v = 0; v < kVectors; ++v) total[r][v] = Fma(weight, lanes[v], total[r][v]);
-    }
-  };
-  constexpr int kUnroll = kLayout == kInPlace ? 4 : 8;  // Run-time strides cost registers.
-  for (; depth >= kUnroll; depth -= kUnroll, x += kUnroll * kPanel, w += kUnroll * kDepthStep) {
-    MX_UNROLL for (int k = 0; k < kUnroll; ++k) step(k);
-  }
-  for (int k = 0; k < depth; ++k) step(k);
-  MX_UNROLL for (int r = 0; r < kGemmRows; ++r) {
-    MX_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* sum = sums + r * stride + v * kLanes;
-      Store(sum, first ? total[r][v] : total[r][v] + Load<F>(sum));
-    }
-  }
-}
 
 // The resident side as [depth block][panel][depth in block][kPanel].
 struct Panels {
@@ -64,65 +28,109 @@ void CopyRows(const Matrix& m, const Panels& panels, int64_t row, int64_t k) {
   float* buffer = scratch.Get<float>(kChunk * kAlongStride);
   const int64_t rows = Min<int64_t>(kChunk, m.rows - row),
                 depth = Min(panels.block_depth, m.depth - k);
-  m.Read(row, rows, k, depth, buffer, m.across() ? kChunk : kAlongStride);
+  const bool in_place = m.is_f32() && !m.across();
+  const int64_t stride = in_place ? m.depth : m.across() ? kChunk : kAlongStride;
+  if (!in_place) m.Read(row, rows, k, depth, buffer, stride);
+  const float* values = in_place ? m.floats(row, k) : buffer;
   for (int64_t r = 0; r < rows; r += kPanel) {
     float* to = panels.at(k, row + r);
     const int64_t used = Min<int64_t>(kPanel, rows - r);
     if (used < kPanel) std::memset(to, 0, depth * kPanel * sizeof(float));
-    if (!m.across()) Transpose(buffer + r * kAlongStride, kAlongStride, used, depth, to, kPanel);
+    if (!m.across()) Transpose(values + r * stride, stride, used, depth, to, kPanel);
     for (int64_t i = 0; m.across() && i < depth; ++i) {
       // A constant size for the usual case lets the compiler copy inline.
-      const float* from = buffer + i * kChunk + r;
+      const float* from = values + i * stride + r;
       used == kPanel ? std::memcpy(to + i * kPanel, from, kPanel * sizeof(float))
                      : std::memcpy(to + i * kPanel, from, used * sizeof(float));
     }
   }
 }
 
-void RunTask(const Product& p, const Panels& panels, int64_t row, int64_t rows, int64_t column,
-             int64_t columns) {
-  const Matrix& w = p.streamed;
-  const int64_t stride = RoundUp(columns, kPanel) | 16, size = RoundUp(rows, kGemmRows) * stride;
-  // Against a few panels, copying f32 values would cost as much as multiplying them.
-  const bool in_place = !w.reader && w.factor->dense.element.bits == 32 && columns <= 2 * kPanel;
-  thread_local Scratch scratch;
-  float* sums = scratch.Get<float>(size + kMinDepth * kAcrossStride);
-  float* decoded = sums + size;
-  for (int64_t k = 0; k < p.depth(); k += panels.block_depth) {
-    const int64_t depth = Min(panels.block_depth, p.depth() - k);
-    if (w.across()) w.Read(row, rows, k, depth, decoded, kAcrossStride);
-    for (int64_t r = 0; r < rows; r += kGemmRows) {
-      const auto multiply = [&](auto one_vector, auto two_vectors, const float* values) {
-        for (int64_t c = 0; c < columns; c += kPanel) {
-          (columns - c > kLanes ? two_vectors : one_vector)(values, p.depth(),
-                                                            panels.at(k, column + c), depth,
-                                                            sums + r * stride + c, stride, k == 0);
-        }
-      };
-      // A short last panel is filled with zeros, since stale subnormals would be slow.
-      const int64_t used = Min<int64_t>(kGemmRows, rows - r), unused = kGemmRows - used;
-      if (w.across()) {
-        const int64_t share = CeilDiv(depth * kGemmRows, rows);
-        w.Prefetch(row, rows, k + depth + r / kGemmRows * share, share);
-        for (int64_t i = 0; unused && i < depth; ++i) {
-          std::memset(decoded + i * kAcrossStride + rows, 0, unused * sizeof(float));
-        }
-        multiply(RegisterTile<1, kAcross>, RegisterTile<2, kAcross>, decoded + r);
-      } else if (in_place && !unused) {
-        const auto* data = static_cast<const float*>(w.factor->dense.data);
-        multiply(RegisterTile<1, kInPlace>, RegisterTile<2, kInPlace>,
-                 data + w.stored_row(row + r) * p.depth() + k);
-      } else {
-        w.Read(row + r, used, k, depth, decoded, kAlongStride);
-        std::memset(decoded + used * kAlongStride, 0, unused * kAlongStride * sizeof(float));
-        const bool more = r + kGemmRows < rows;
-        w.Prefetch(more ? row + r + kGemmRows : row, kGemmRows, more ? k : k + depth, depth);
-        multiply(RegisterTile<1, kAlong>, RegisterTile<2, kAlong>, decoded);
-      }
+// Some streamed rows against some resident ones, over the whole depth.
+class Task {
+ public:
+  Task(const Product& p, const Panels& panels, int64_t row, int64_t rows, int64_t column,
+       int64_t columns)
+      : p_(p), w_(p.streamed), panels_(panels), row_(row), rows_(rows), column_(column), columns_(columns) {}
+
+  void Run() {
+    // Whole tiles are summed in the result, unless its rows would share few of the cache's sets.
+    const bool direct = p_.resident_stride == 1 && p_.streamed_stride % 512 != 0 &&
+                        rows_ % kGemmRows == 0 && columns_ % kLanes == 0;
+    stride_ = direct ? p_.streamed_stride : RoundUp(columns_, kPanel) | 16;
+    constexpr int64_t kDecoded = kMinDepth * kAcrossStride;
+    thread_local Scratch scratch;
+    decoded_ = scratch.Get<float>(kDecoded + (direct ? 0 : RoundUp(rows_, kGemmRows) * stride_));
+    sums_ = direct ? &p_.at(row_, column_) : decoded_ + kDecoded;
+    for (k_ = 0; k_ < p_.depth(); k_ += panels_.block_depth) {
+      depth_ = Min(panels_.block_depth, p_.depth() - k_);
+      if (w_.across()) w_.Read(row_, rows_, k_, depth_, decoded_, kAcrossStride);
+      for (r_ = 0; r_ < rows_; r_ += kGemmRows) w_.across() ? Across() : Along();
     }
+    if (!direct) p_.Write(sums_, stride_, row_, rows_, column_, columns_);
   }
-  p.Write(sums, stride, row, rows, column, columns);
-}
+
+ private:
+  // Rows that the last tile lacks. They are filled with zeros, since stale subnormals would be slow.
+  int64_t unused() const { return Max<int64_t>(r_ + kGemmRows - rows_, 0); }
+
+  void Across() const {
+    const int64_t share = CeilDiv(depth_ * kGemmRows, rows_);
+    w_.Prefetch(row_, rows_, k_ + depth_ + r_ / kGemmRows * share, share);
+    for (int64_t i = 0; unused() && i < depth_; ++i) {
+      std::memset(decoded_ + i * kAcrossStride + rows_, 0, unused() * sizeof(float));
+    }
+    Multiply<kAcross>(decoded_ + r_);
+  }
+
+  void Along() const {
+    const int64_t row = row_ + r_, used = kGemmRows - unused();
+    const bool more = r_ + kGemmRows < rows_;
+    const int64_t next_row = more ? row + kGemmRows : row_, next_k = more ? k_ : k_ + depth_;
+    if (w_.is_f32() && !unused()) {
+      // Against a few panels, copying f32 values would cost as much as multiplying them.
+      if (columns_ <= 2 * kPanel) return Multiply<kInPlace>(w_.floats(row, k_));
+      if (depth_ % kChunk == 0) return MultiplyWhile(Copier(w_, row, k_, next_row, next_k, decoded_));
+    }
+#ifdef MX_HAS_BF16_LOOKUP
+    if (w_.reader && Mxfp4Table::Serves(w_.packed().format) && !unused()) {
+      return MultiplyWhile(Mxfp4Decoder(w_, row, k_, decoded_, Prefetcher(w_, next_row, next_k, depth_)));
+    }
+#endif
+    w_.Read(row, used, k_, depth_, decoded_, kAlongStride);
+    std::memset(decoded_ + used * kAlongStride, 0, unused() * kAlongStride * sizeof(float));
+    if (w_.reader) return MultiplyWhile(Prefetcher(w_, next_row, next_k, depth_));
+    w_.Prefetch(next_row, kGemmRows, next_k, depth_);
+    Multiply<kAlong>(decoded_);
+  }
+
+  template <Layout kLayout, class Prepare>
+  void Tile(const float* values, int64_t c, Prepare prepare) const {
+    const auto tile = columns_ - c > kLanes ? RegisterTile<2, kLayout, Prepare>
+                                            : RegisterTile<1, kLayout, Prepare>;
+    tile(values, p_.depth(), panels_.at(k_, column_ + c), depth_, sums_ + r_ * stride_ + c, stride_,
+         k_ == 0, prepare);
+  }
+
+  template <Layout kLayout>
+  void Multiply(const float* values, int64_t first = 0) const {
+    for (int64_t c = first; c < columns_; c += kPanel) Tile<kLayout>(values, c, nullptr);
+  }
+
+  template <class Prepare>
+  void MultiplyWhile(Prepare prepare) const {
+    Tile<kAlong>(decoded_, 0, prepare);
+    Multiply<kAlong>(decoded_, kPanel);
+  }
+
+  const Product& p_;
+  const Matrix& w_;
+  const Panels& panels_;
+  const int64_t row_, rows_, column_, columns_;
+  float *decoded_, *sums_;
+  int64_t stride_;          // Of the sums.
+  int64_t k_, depth_, r_;  // The depths in hand, and the tile's first row within the task.
+};
 
 }  // namespace
 
@@ -155,10 +163,16 @@ void Gemm(const Product& p, const Executor& pool) {
       RoundUp(Max(CeilDiv(rows, most), CeilDiv(2 * executor.threads, blocks)), executor.threads);
   const int64_t task_rows = Min(most, RoundUp(CeilDiv(rows, bands), across ? 96 : kGemmRows));
   const int64_t tasks_down = CeilDiv(rows, task_rows);
-  ParallelFor(executor, tasks_down * blocks, [&](int64_t task) {
-    const int64_t row = task % tasks_down * task_rows, column = task / tasks_down * task_columns;
-    RunTask(p, panels, row, Min(task_rows, rows - row), column,
-            Min(task_columns, columns - column));
+  // The last tasks are cut into parts, so that no thread finishes long before another.
+  const int64_t tasks = tasks_down * blocks, whole = Max<int64_t>(tasks - executor.threads, 0);
+  const int64_t parts = executor.threads > 1 ? 4 : 1;
+  const int64_t part_rows = RoundUp(CeilDiv(task_rows, parts), across ? 96 : kGemmRows);
+  ParallelFor(executor, whole + (tasks - whole) * parts, [&](int64_t i) {
+    const int64_t task = i < whole ? i : whole + (i - whole) / parts;
+    const int64_t first = task % tasks_down * task_rows, column = task / tasks_down * task_columns;
+    const int64_t row = first + (i < whole ? 0 : (i - whole) % parts * part_rows);
+    const int64_t end = Min(Min(first + task_rows, rows), i < whole ? rows : row + part_rows);
+    if (row < end) Task(p, panels, row, end - row, column, Min(task_columns, columns - column)).Run();
   });
 }
 

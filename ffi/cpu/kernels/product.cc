@@ -12,6 +12,12 @@ StoredRegion Locate(const Matrix& m, int64_t row, int64_t rows, int64_t k, int64
   return {m.stored_row(row), rows, k, count, m.depth};
 }
 
+// The part of such a region that lies within the matrix.
+StoredRegion LocateWithin(const Matrix& m, int64_t row, int64_t rows, int64_t k, int64_t count) {
+  if (row >= m.rows || k >= m.depth) return {};
+  return Locate(m, row, Min(rows, m.rows - row), k, Min(count, m.depth - k));
+}
+
 void PrefetchRuns(const void* data, int64_t start, int64_t bytes, int64_t stride, int64_t runs) {
   for (int64_t r = 0; r < runs; ++r, start += stride) {
     for (int64_t line = 0; line < bytes; line += 64) Prefetch(data, start + line);
@@ -45,26 +51,30 @@ void Matrix::ReadRows(int64_t row, int64_t rows, int64_t k, int64_t count, float
 }
 
 const float* Matrix::ViewRow(int64_t row, int64_t k, int64_t count, float* buffer) const {
-  if (!reader && factor->dense.element.bits == 32 && count % kChunk == 0) {
-    return static_cast<const float*>(factor->dense.data) + stored_row(row) * depth + k;
-  }
+  if (is_f32() && count % kChunk == 0) return floats(row, k);
   Read(row, 1, k, count, buffer, 0);
   std::memset(buffer + count, 0, kChunk * sizeof(float));
   return buffer;
 }
 
 void Matrix::Prefetch(int64_t row, int64_t count_rows, int64_t k, int64_t count) const {
-  if (row >= rows || k >= depth) return;
-  const StoredRegion s = Locate(*this, row, Min(count_rows, rows - row), k, Min(count, depth - k));
+  const StoredRegion s = LocateWithin(*this, row, count_rows, k, count);
   if (!reader) {
     const int64_t bytes = factor->dense.element.bits / 8;
     return PrefetchRuns(factor->dense.data, (s.row * s.width + s.column) * bytes, s.columns * bytes,
                         s.width * bytes, s.rows);
   }
   const Packed& q = packed();
-  const int64_t row_bytes = q.row_bytes(), row_scales = q.row_blocks * q.format.scale_bytes();
+  const int64_t row_bytes = q.row_bytes();
   PrefetchRuns(q.data, s.row * row_bytes + q.format.bytes(s.column), q.format.bytes(s.columns),
                row_bytes, s.rows);
+  PrefetchScales(row, count_rows, k, count);
+}
+
+void Matrix::PrefetchScales(int64_t row, int64_t count_rows, int64_t k, int64_t count) const {
+  const StoredRegion s = LocateWithin(*this, row, count_rows, k, count);
+  const Packed& q = packed();
+  const int64_t row_scales = q.row_blocks * q.format.scale_bytes();
   PrefetchRuns(q.scales, s.row * row_scales + q.format.blocks(s.column) * q.format.scale_bytes(),
                q.format.blocks(s.columns) * q.format.scale_bytes(), row_scales, s.rows);
 }

@@ -16,10 +16,16 @@ struct Matrix {
   int64_t index, first_row, rows, depth;
 
   bool across() const { return factor->across; }
+  bool is_f32() const { return !reader && factor->dense.element.bits == 32; }
   const Packed& packed() const { return factor->packed; }
 
   // Unless `across`, where row `row` is in the whole array.
   int64_t stored_row(int64_t row) const { return index * factor->rows + first_row + row; }
+
+  // Unless `across`, where the values from (row, k) on are in an array of f32.
+  const float* floats(int64_t row, int64_t k) const {
+    return static_cast<const float*>(factor->dense.data) + stored_row(row) * depth + k;
+  }
 
   // Rows [row, row + rows) and depths [k, k + count) as floats, in stored order: [rows, count], or
   // [count, rows] if `across`. The inner start is a multiple of kChunk, and each inner run is
@@ -35,6 +41,8 @@ struct Matrix {
 
   // Starts loading what Read would, as far as it lies within the matrix.
   void Prefetch(int64_t row, int64_t rows, int64_t k, int64_t count) const;
+  // The same for a packed matrix's scales alone.
+  void PrefetchScales(int64_t row, int64_t rows, int64_t k, int64_t count) const;
 };
 
 struct Product {

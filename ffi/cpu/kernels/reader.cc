@@ -1,5 +1,7 @@
 #include "kernels/reader.h"
 
+#include "kernels/mxfp4_table.h"
+
 namespace mx::MX_ISA {
 namespace {
 
@@ -73,38 +75,19 @@ __attribute__((noinline)) void DecodeChunks(const float* values, const uint8_t* 
   }
 }
 
-#ifdef MX_HAS_BF16_LOOKUP
-// Every E2M1 value times every E8M0 scale. They are all exact in bf16, overflow and NaN included.
-struct Mxfp4Table {
-  Mxfp4Table() {
-    const ValueTable elements(kE2M1);
-    for (int scale = 0; scale < 256; ++scale) {
-      for (int code = 0; code < 16; ++code) {
-        const int32_t bits = BitsOf(elements.values[code] * DecodeE8M0(Splat(scale))[0]);
-        for (int i = 0; i < 2; ++i) bytes[scale][i][code] = bits >> (16 + 8 * i);
-      }
-    }
-  }
-
-  alignas(64) uint8_t bytes[256][2][16];
-};
-#endif
-
 }  // namespace
 
 #ifdef MX_HAS_BF16_LOOKUP
 void PackedReader::ReadMxfp4(const PackedReader&, const Packed& q, Region region, float* to,
                              int64_t stride) {
-  static const Mxfp4Table table;  // Built inside a task, where subnormals are not flushed.
+  const Mxfp4Table& table = Mxfp4Table::Get();
   const int64_t chunks = CeilDiv(region.count, kChunk);
   for (int64_t r = 0; r < region.rows; ++r) {
     const int64_t first = (region.row + r) * q.row_blocks + region.column / kChunk;
     const uint8_t *from = q.data + first * (kChunk / 2), *scales = q.scales + first;
     float* row = to + r * stride;
     _Pragma("GCC unroll 2") for (int64_t c = 0; c < chunks; ++c) {
-      F v[kChunkVectors];
-      LookUpBf16(from + c * (kChunk / 2), table.bytes[scales[c]], v);
-      MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) Store(row + c * kChunk + j * kLanes, v[j]);
+      table.Decode(from, scales, c, row + c * kChunk);
     }
   }
 }
@@ -118,9 +101,7 @@ PackedReader::PackedReader(const Format& format)
     WithConstant<8, 16, 32>(Granule(format), [&](auto g) { read_ = ReadRegion<Decoder, g>; });
   });
 #ifdef MX_HAS_BF16_LOOKUP
-  if (format.element == kE2M1 && format.block_size == kChunk && format.scale == ScaleType::kE8M0) {
-    read_ = ReadMxfp4;
-  }
+  if (Mxfp4Table::Serves(format)) read_ = ReadMxfp4;
 #endif
 }
 

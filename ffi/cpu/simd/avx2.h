@@ -48,15 +48,15 @@ MX_INLINE void StoreCodes(UB codes, uint8_t* to) {
   StoreBytes<kBits>(__m256i(codes), to);
 }
 
-template <int kBits>
+template <int kBits, int kDown>
 MX_INLINE H TopAligned(const uint8_t* chunk, int i) {
   if constexpr (kBits == 8) {
-    return H(UH(_mm256_cvtepu8_epi16(Load<__m128i>(chunk + 16 * i))) << 8);
+    return H(UH(_mm256_cvtepi8_epi16(Load<__m128i>(chunk + 16 * i))) << (8 - kDown));
   } else {
     const __m256i window = _mm256_broadcastsi128_si256(LoadWindow<kBits>(chunk, 16 * i));
     const UH spans =
         UH(_mm256_shuffle_epi8(window, Load<__m256i>(kAlignment<kBits>.bytes + 32 * i)));
-    return H(spans * Load<UH>(kAlignment<kBits>.multipliers + 16 * i));
+    return H(spans * Load<UH>(kAlignment<kBits>.multipliers + 16 * i)) >> kDown;
   }
 }
 
@@ -96,22 +96,42 @@ class NibbleTable {
   __m256i table_;
 };
 
-MX_INLINE void LookUpBf16(const uint8_t* chunk, const uint8_t (&table)[2][16], F* out) {
-  const auto twice = [](const uint8_t* p) { return _mm256_broadcastsi128_si256(Load<__m128i>(p)); };
-  // Each 16-bit lane gets the codes of one lane of two results, and then drops the other nibbles.
-  const UB bytes = {0, 4, 0, 4, 1, 5, 1, 5, 8,  12, 8,  12, 9,  13, 9,  13,
-                    2, 6, 2, 6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15};
-  const UH pairs = UH(_mm256_shuffle_epi8(twice(chunk), __m256i(bytes)));
-  const __m256i codes =
-      __m256i(UH(_mm256_blend_epi16(__m256i(pairs), __m256i(pairs >> 4), 0xaa)) & 0x0f0f);
-  const __m256i low = _mm256_shuffle_epi8(twice(table[0]), codes);
-  const __m256i high = _mm256_shuffle_epi8(twice(table[1]), codes);
-  const U halves[2] = {U(_mm256_unpacklo_epi8(low, high)), U(_mm256_unpackhi_epi8(low, high))};
-  MX_UNROLL for (int i = 0; i < 2; ++i) {
-    out[2 * i] = F(halves[i] << 16);
-    out[2 * i + 1] = F(halves[i] & 0xffff0000);
+class Bf16Chunk {
+ public:
+  static MX_INLINE Bf16Chunk InOrder(const uint8_t* chunk, const uint8_t (&table)[2][16]) {
+    // Each 16-bit lane gets the codes of one lane of two results, and then drops the other nibbles.
+    const UB bytes = {0, 4, 0, 4, 1, 5, 1, 5, 8,  12, 8,  12, 9,  13, 9,  13,
+                      2, 6, 2, 6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15};
+    const UH pairs = UH(_mm256_shuffle_epi8(Twice(chunk), __m256i(bytes)));
+    return {U(_mm256_blend_epi16(__m256i(pairs), __m256i(pairs >> 4), 0xaa)), table};
   }
-}
+
+  static MX_INLINE Bf16Chunk Permuted(const uint8_t* chunk, const uint8_t (&table)[2][16]) {
+    return {U(Twice(chunk)) >> U{0, 0, 0, 0, 4, 4, 4, 4}, table};
+  }
+
+  static constexpr int Source(int i) { return i / 16 * 16 + i % 4 * 4 + i / 8 % 2 * 2 + i / 4 % 2; }
+
+  MX_INLINE F operator[](int j) const {
+    return F(j % 2 ? pairs_[j / 2] & 0xffff0000 : pairs_[j / 2] << 16);
+  }
+
+ private:
+  static MX_INLINE __m256i Twice(const uint8_t* from) {
+    return _mm256_broadcastsi128_si256(Load<__m128i>(from));
+  }
+
+  // The codes are the low nibbles of `bytes`.
+  MX_INLINE Bf16Chunk(U bytes, const uint8_t (&table)[2][16]) {
+    const __m256i codes = __m256i(bytes & 0x0f0f0f0f);
+    const __m256i low = _mm256_shuffle_epi8(Twice(table[0]), codes);
+    const __m256i high = _mm256_shuffle_epi8(Twice(table[1]), codes);
+    pairs_[0] = U(_mm256_unpacklo_epi8(low, high));
+    pairs_[1] = U(_mm256_unpackhi_epi8(low, high));
+  }
+
+  U pairs_[2];
+};
 
 template <int kTimes>
 MX_INLINE F RepeatLanes(const float* from) {

@@ -50,17 +50,17 @@ MX_INLINE void StoreCodes(UB codes, uint8_t* to) {
   StoreBytes<kBits>(HighHalf(__m512i(codes)), to + kChunk * kBits / 8);
 }
 
-template <int kBits>
+template <int kBits, int kDown>
 MX_INLINE H TopAligned(const uint8_t* chunk, int) {
   if constexpr (kBits == 8) {
-    return H(UH(_mm512_cvtepi8_epi16(Load<__m256i>(chunk))) << 8);
+    return H(UH(_mm512_cvtepi8_epi16(Load<__m256i>(chunk))) << (8 - kDown));
   } else {
     __m512i window = _mm512_broadcast_i32x4(LoadWindow<kBits>(chunk, 0));
     if constexpr (kBits == 6) {
       window = _mm512_mask_broadcast_i32x4(window, 0xff00, LoadWindow<kBits>(chunk, 16));
     }
     const UH spans = UH(_mm512_shuffle_epi8(window, Load<__m512i>(kAlignment<kBits>.bytes)));
-    return H(spans * Load<UH>(kAlignment<kBits>.multipliers));
+    return H(spans * Load<UH>(kAlignment<kBits>.multipliers)) >> kDown;
   }
 }
 

@@ -54,15 +54,15 @@ MX_INLINE void TransposeBlock(const float* from, int64_t from_stride, float* to,
   }
 }
 
-template <int kBits>
+template <int kBits, int kDown>
 MX_INLINE H TopAligned(const uint8_t* chunk, int i) {
   if constexpr (kBits == 8) {
-    return H(vshll_n_u8(vld1_u8(chunk + 8 * i), 8));
+    return H(UH(vmovl_s8(Load<int8x8_t>(chunk + 8 * i))) << (8 - kDown));
   } else {
     const uint8x16_t window = kBits == 2 ? vcombine_u8(vld1_u8(chunk), vdup_n_u8(0))
                                          : vld1q_u8(chunk + Alignment<kBits>::Window(8 * i));
     const UH spans = UH(vqtbl1q_u8(window, vld1q_u8(kAlignment<kBits>.bytes + 16 * i)));
-    return H(spans * Load<UH>(kAlignment<kBits>.multipliers + 8 * i));
+    return H(spans * Load<UH>(kAlignment<kBits>.multipliers + 8 * i)) >> kDown;
   }
 }
 

@@ -15,8 +15,9 @@
 //   StoreCodes<bits>(bytes, p)  a quad of codes, packed; it may write 8 bytes more
 //   TransposeBlock              a square of kTransposeEdge floats
 // With MX_HAS_SHUFFLE:
-//   TopAligned<bits>(p, i)      vector i of a chunk's codes, each at the top of a 16-bit lane
-//                               above unspecified bits; it reads only the chunk
+//   TopAligned<bits, n>(p, i)   vector i of a chunk's codes, each at the top of a 16-bit lane
+//                               above unspecified bits, then shifted down by n with its sign; it
+//                               reads only the chunk
 //   WidenHalves, WidenIntegers  16-bit lanes, as f16 or int16, to two vectors of floats
 //   NibbleTable                 sixteen int8 values; Decode(v, j) gives nibble j of each 32-bit
 //                               lane as a float, times 2^24
@@ -25,7 +26,9 @@
 //   NibbleTable::Split          the values of the low and the high nibble of each byte
 //   DotPairs(u, s)              unsigned times signed bytes, adjacent products added in int16
 // With MX_HAS_BF16_LOOKUP:
-//   LookUpBf16(p, table, out)   a chunk of 4-bit codes, from their bf16 values' low and high bytes
+//   Bf16Chunk                   a chunk of 4-bit codes, looked up in tables of their bf16 values'
+//                               low and high bytes; [j] is vector j. It is made InOrder or, for
+//                               less, Permuted: place i then holds element Source(i)
 #pragma once
 
 #if MX_LANES == 16
