@@ -39,7 +39,7 @@ def test_the_smallest_and_largest_scales_cancel(backend, format, rows):
         np.testing.assert_array_equal(product, np.full((rows, 3), 192))
 
 
-@few_and_many_rows
+@pytest.mark.parametrize("rows", [1, 2, 20])
 @pytest.mark.parametrize("packed_left", [False, True])
 def test_every_scale_byte(backend, packed_left, rows):
     for value, right, left in ((2, range(128), 2.0**30), (1.5, range(127, 255), 2.0**-30)):

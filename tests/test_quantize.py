@@ -130,6 +130,11 @@ def test_hard_blocks_along_a_leading_axis_of_many_tiles(backend, format):
     check(np.resize(blocks, (2, 1043, 9 * blocks.shape[1]))[..., :-5].mT, format, axis=1)
 
 
+@pytest.mark.parametrize("format", sweep(cases.FORMATS, always=[mx.mxint4]), ids=str)
+def test_fake_quantizing_hard_blocks_along_a_leading_axis(backend, format):
+    check_fake(cases.hard_blocks(format).T[:-3], format, axis=0, key=cases.KEY)
+
+
 TILES = [
     (mx.mxfp4, (64, 64), -1, 32),
     (mx.mxfp4, (2, 37, 70), -1, 8),

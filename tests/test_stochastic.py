@@ -1,6 +1,7 @@
 """Stochastic rounding: its bits against the oracle, the quality of its hash, and its bias."""
 
 import itertools
+import operator
 
 import cases
 import jax
@@ -82,6 +83,14 @@ def test_the_counter_is_the_index_in_the_users_array(backend, shape, axis, rows)
     x, options = cases.normal(shape), {"axis": axis, "block_rows": rows, "key": KEY}
     actual = jitted(lambda x: mx.fake_quantize(x, mx.mxfp4, **options), x)
     assert_same_bits(actual, oracle.fake_quantize(x, mx.mxfp4, **options))
+
+
+def test_each_mapped_key_rounds_its_own_columns(backend):
+    x, keys = cases.normal((3, 2, 45, 19)), np.uint32([[1, 2], [3, 4], [5, 6]])
+    q = jitted(jax.vmap(lambda x, key: mx.quantize(x, mx.mxfp4, axis=1, key=key)), x, keys)
+    for i, key in enumerate(keys):
+        one = jax.tree.map(operator.itemgetter(i), q)
+        assert_same_leaves(one, oracle.quantize(x[i], mx.mxfp4, axis=1, key=key))
 
 
 def test_the_counter_wraps_around(backend):

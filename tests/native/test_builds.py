@@ -63,6 +63,8 @@ def test_block_conversions_match_the_oracle(driver, format):
     runs = [(cases.hard_blocks(format), {"axis": -1, "scale_rule": rule}) for rule in rules]
     runs += [
         (cases.hard_blocks(format, cases.BF16).T, {"axis": 0}),
+        (cases.hard_blocks(format).T, {"axis": 0}),
+        (cases.hard_blocks(format).T, {"axis": 0, "key": cases.KEY}),
         (cases.normal((3, 4500), cases.F16), {"axis": -1, "key": cases.KEY}),
         (cases.normal((2, 301, 277)), {"axis": 1, "key": cases.KEY}),
         (cases.normal((2, 301, 1043)), {"axis": 1}),
@@ -89,10 +91,19 @@ def test_the_largest_magnitude_ignores_what_is_not_finite(driver, size):
 
 @pytest.mark.parametrize("format", cases.FORMATS, ids=str)
 def test_every_matmul_kernel_matches_float64(driver, format):
-    shapes = [(1, 67, 1100), (2, 5, 8), (3, 50, 129), (7, 49, 257), (9, 201, 31), (37, 53, 1061)]
+    shapes = [
+        (1, 67, 1100),
+        (2, 5, 8),
+        (3, 50, 129),
+        (5, 9, 96),
+        (6, 9, 70),
+        (7, 49, 257),
+        (9, 201, 31),
+        (37, 53, 1061),
+    ]
     # Long enough for several slabs, tasks and threads on either side.
     shapes += (
-        [(530, 50, 40), (3, 900, 1024), (700, 7, 1056), (70, 811, 300)]
+        [(530, 50, 40), (3, 900, 1024), (700, 7, 1056), (70, 811, 300), (408, 80, 832)]
         if format in (mx.mxfp4, mx.mxfp8)
         else []
     )

@@ -36,14 +36,24 @@ class Encoder {
     return I(F(y) + Magic(y)) & 0xffff;
   }
 
-  // Rounds up if the top 24 bits of `random`, added to the fraction of a step, carry.
+  // The magnitude code of one of its two neighbours, chosen by `random`.
   MX_INLINE I Stochastic(I magnitude, U random) const {
-    const I y = Min(magnitude, Splat(limit_)), binade = Binade(y);
-    // 2^24 over the step, which is 2^-mantissa_bits of the binade. Negating a biased exponent
-    // is subtracting it from 254.
-    const F per_step = F((uint32_t(254 + 24 + element_.mantissa_bits) << 23) - U(binade));
-    const U fixed = U(__builtin_convertvector(F(y) * per_step, I));
-    return I((fixed + (random >> 8)) >> 24) + ((binade - min_normal_) >> shift_);
+    const I y = Min(magnitude, Splat(limit_));
+    return RandomSteps(y, random) + ((Binade(y) - min_normal_) >> shift_);
+  }
+
+  // The value of that code.
+  MX_INLINE F RoundStochastically(I magnitude, U random) const {
+    const I y = Min(magnitude, Splat(limit_));
+    const F step = F(Binade(y) - (element_.mantissa_bits << 23));
+    return __builtin_convertvector(RandomSteps(y, random), F) * step;
+  }
+
+  // A rounded magnitude with the sign of `x`, unless it is a zero that the element has just one of.
+  MX_INLINE F WithSign(F rounded, F x) const {
+    const bool one_zero =
+        element_.encoding == Encoding::kInteger || element_.encoding == Encoding::kFnuz;
+    return F(I(rounded) | (I(x) & ~kMagnitudeMask)) + (one_zero ? 0.0f : -0.0f);
   }
 
   // A magnitude code with its sign. `negative` has all bits set or none, in lanes of any width.
@@ -74,10 +84,11 @@ class Encoder {
     return SignedQuad(Min(codes, UB{} + static_cast<uint8_t>(limit_code_)), x);
   }
 
-  MX_INLINE UB StochasticQuad(const F* x, const uint32_t* random) const {
+  MX_INLINE UB StochasticQuad(const F* x, const void* random) const {
     I codes[4];
     MX_UNROLL for (int i = 0; i < 4; ++i) {
-      codes[i] = Stochastic(Magnitude(x[i]), Load<U>(random + i * kLanes));
+      codes[i] =
+          Stochastic(Magnitude(x[i]), Load<U>(static_cast<const uint32_t*>(random) + i * kLanes));
     }
     return SignedQuad(NarrowQuad(codes), x);
   }
@@ -96,6 +107,15 @@ class Encoder {
 
   // The power of two at or below y; subnormal elements share the spacing of the lowest binade.
   MX_INLINE I Binade(I y) const { return Max(y & kExponentMask, Splat(min_normal_)); }
+
+  // y in whole steps of its binade: up if the top 24 bits of `random`, added to the fraction,
+  // carry.
+  MX_INLINE I RandomSteps(I y, U random) const {
+    // 2^24 over the step, which is 2^-mantissa_bits of the binade. Negating a biased exponent
+    // is subtracting it from 254.
+    const F per_step = F((uint32_t(254 + 24 + element_.mantissa_bits) << 23) - U(Binade(y)));
+    return I((U(__builtin_convertvector(F(y) * per_step, I)) + (random >> 8)) >> 24);
+  }
 
   // A float whose last place is one step of y's binade, so that adding y rounds y to whole steps.
   // Its low bits start at the binade's code less the implicit one, so the sum's are the code.

@@ -93,7 +93,6 @@ void Transpose(const float* from, int64_t from_stride, int64_t rows, int64_t col
 }
 
 void RandomBits(const Noise& noise, int64_t start, int64_t count, uint32_t* to) {
-  constexpr uint32_t kGolden = 0x9e3779b9;
   U lane;
   for (int i = 0; i < kLanes; ++i) lane[i] = i;
   const int64_t period = noise.counter.size();
@@ -105,10 +104,7 @@ void RandomBits(const Noise& noise, int64_t start, int64_t count, uint32_t* to) 
     ForEachRun(noise.counter, start % period, part, [=](int64_t at, int64_t length, int64_t first) {
       U spread = (offset + static_cast<uint32_t>(first)) * kGolden + lane * step;
       for (int64_t i = 0; i < length; i += kLanes, spread += kLanes * step) {
-        U x = (spread ^ (spread >> 15)) + stream;
-        x = (x ^ (x >> 16)) * 0x85ebca6b;
-        x = (x ^ (x >> 13)) * 0xc2b2ae35;
-        Store(to + at + i, x ^ (x >> 16));
+        Store(to + at + i, Hash(spread, U{} + stream));
       }
     });
     start += part;

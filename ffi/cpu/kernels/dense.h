@@ -23,6 +23,15 @@ void WriteDense(const float* from, int64_t count, const Dense& y, int64_t start)
 void Transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
                int64_t to_stride);
 
+// The random bits of counters, which come multiplied by kGolden so that callers can step by adding.
+constexpr uint32_t kGolden = 0x9e3779b9;
+MX_INLINE U Hash(U spread, U stream) {
+  U x = (spread ^ (spread >> 15)) + stream;
+  x = (x ^ (x >> 16)) * 0x85ebca6b;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35;
+  return x ^ (x >> 16);
+}
+
 // The random bits of positions [start, start + count). It may write a vector more.
 void RandomBits(const Noise& noise, int64_t start, int64_t count, uint32_t* to);
 

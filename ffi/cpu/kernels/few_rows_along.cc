@@ -69,7 +69,8 @@ class Gemv {
 #ifdef MX_HAS_SHUFFLE
       if (HasSmallNibbles(format.element)) {
         table_ = &nibbles_.emplace(MakeNibbleTable(format.element));
-        kernels_ = {NibbleKernel<kGranule, 1>, NibbleKernel<kGranule, 2>, NibbleKernel<kGranule, kGroup>};
+        kernels_ = {NibbleKernel<kGranule, 1>, NibbleKernel<kGranule, 2>,
+                    NibbleKernel<kGranule, kGroup>};
         arrange_ = [](const float* x, float* to) { Transpose(x, 8, kLanes, 8, to, kLanes); };
         factor_ = format.element.value(1) * 0x1p-24 / kScaleGain;
         return;
@@ -124,7 +125,8 @@ class Gemv {
         bool finite = true;
         for (int64_t m = 0; m < rows_; m += group_) {
           float sums[2][kGroup];
-          kernels_[Min<int64_t>(rows_ - m, 3) - 1](pair, fast_x_ + m * depth_, depth_, table_, sums);
+          kernels_[Min<int64_t>(rows_ - m, 3) - 1](pair, fast_x_ + m * depth_, depth_, table_,
+                                                   sums);
           for (int i = 0; i < 2; ++i) {
             const int64_t row = starts[i] + done + r;
             const double factor =
@@ -187,8 +189,8 @@ void FewRowsAlong(const Product& p, const Executor& executor) {
   Gemv gemv(p);
   ParallelFor(executor, 1, [&](int64_t) { gemv.CopyResident(); });
   const int64_t rows = p.streamed.rows;
-  const int64_t per_task =
-      RoundUp(Max(CeilDiv(kTaskWork, p.depth() * p.resident.rows), rows / (32 * executor.threads)), 16);
+  const int64_t per_task = RoundUp(
+      Max(CeilDiv(kTaskWork, p.depth() * p.resident.rows), rows / (32 * executor.threads)), 16);
   ParallelFor(executor, CeilDiv(rows, per_task),
               [&](int64_t task) { gemv.Run(task * per_task, Min(rows, (task + 1) * per_task)); });
 }

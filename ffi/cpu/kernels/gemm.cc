@@ -51,7 +51,13 @@ class Task {
  public:
   Task(const Product& p, const Panels& panels, int64_t row, int64_t rows, int64_t column,
        int64_t columns)
-      : p_(p), w_(p.streamed), panels_(panels), row_(row), rows_(rows), column_(column), columns_(columns) {}
+      : p_(p),
+        w_(p.streamed),
+        panels_(panels),
+        row_(row),
+        rows_(rows),
+        column_(column),
+        columns_(columns) {}
 
   void Run() {
     // Whole tiles are summed in the result, unless its rows would share few of the cache's sets.
@@ -71,7 +77,8 @@ class Task {
   }
 
  private:
-  // Rows that the last tile lacks. They are filled with zeros, since stale subnormals would be slow.
+  // Rows that the last tile lacks. They are filled with zeros, since stale subnormals would be
+  // slow.
   int64_t unused() const { return Max<int64_t>(r_ + kGemmRows - rows_, 0); }
 
   void Across() const {
@@ -90,11 +97,13 @@ class Task {
     if (w_.is_f32() && !unused()) {
       // Against a few panels, copying f32 values would cost as much as multiplying them.
       if (columns_ <= 2 * kPanel) return Multiply<kInPlace>(w_.floats(row, k_));
-      if (depth_ % kChunk == 0) return MultiplyWhile(Copier(w_, row, k_, next_row, next_k, decoded_));
+      if (depth_ % kChunk == 0)
+        return MultiplyWhile(Copier(w_, row, k_, next_row, next_k, decoded_));
     }
 #ifdef MX_HAS_BF16_LOOKUP
     if (w_.reader && Mxfp4Table::Serves(w_.packed().format) && !unused()) {
-      return MultiplyWhile(Mxfp4Decoder(w_, row, k_, decoded_, Prefetcher(w_, next_row, next_k, depth_)));
+      return MultiplyWhile(
+          Mxfp4Decoder(w_, row, k_, decoded_, Prefetcher(w_, next_row, next_k, depth_)));
     }
 #endif
     w_.Read(row, used, k_, depth_, decoded_, kAlongStride);
@@ -128,7 +137,7 @@ class Task {
   const Panels& panels_;
   const int64_t row_, rows_, column_, columns_;
   float *decoded_, *sums_;
-  int64_t stride_;          // Of the sums.
+  int64_t stride_;         // Of the sums.
   int64_t k_, depth_, r_;  // The depths in hand, and the tile's first row within the task.
 };
 
@@ -172,7 +181,8 @@ void Gemm(const Product& p, const Executor& pool) {
     const int64_t first = task % tasks_down * task_rows, column = task / tasks_down * task_columns;
     const int64_t row = first + (i < whole ? 0 : (i - whole) % parts * part_rows);
     const int64_t end = Min(Min(first + task_rows, rows), i < whole ? rows : row + part_rows);
-    if (row < end) Task(p, panels, row, end - row, column, Min(task_columns, columns - column)).Run();
+    if (row < end)
+      Task(p, panels, row, end - row, column, Min(task_columns, columns - column)).Run();
   });
 }
 

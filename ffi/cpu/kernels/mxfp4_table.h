@@ -21,7 +21,8 @@ class Mxfp4Table {
   }
 
   // Block `block` of the run that starts at `data` and `scales`.
-  MX_INLINE void Decode(const uint8_t* data, const uint8_t* scales, int64_t block, float* to) const {
+  MX_INLINE void Decode(const uint8_t* data, const uint8_t* scales, int64_t block,
+                        float* to) const {
     const auto values = Bf16Chunk::InOrder(data + block * (kChunk / 2), bytes_[scales[block]]);
     MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) Store(to + j * kLanes, values[j]);
   }

@@ -121,7 +121,8 @@ inline void Mxfp4Kernel(const Pair& w, const float* x, int64_t depth, const void
   };
   const int64_t last = depth / kChunk - 1;
   for (int64_t block = 1; block < last; block += 2) {
-    MX_UNROLL for (const uint8_t* data : w.data) Prefetch(data, block * (kChunk / 2) + kPrefetchBytes);
+    MX_UNROLL for (const uint8_t* data : w.data)
+        Prefetch(data, block * (kChunk / 2) + kPrefetchBytes);
     turn(block);
     turn(block + 1);
   }

@@ -91,7 +91,7 @@ class TileQuantizer {
                  reinterpret_cast<uint32_t*>(work_) + r * tile.width);
     }
     WithConstant<0, 1>(p_.noise.seeds != nullptr, [&](auto stochastic) {
-      chooser_.divides() ? Encode<stochastic, true>() : Encode<stochastic, false>();
+      Divides(format_.scale) ? Encode<stochastic, true>() : Encode<stochastic, false>();
     });
     WithConstant<2, 4, 6, 8>(format_.element.bits, [&](auto bits) { Pack<bits>(); });
     Write();
@@ -153,7 +153,7 @@ class TileQuantizer {
         MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) {
           const F x = Load<F>(x_ + i + j * kLanes);
           const F factor = GranuleFactor<kGranule>(factors_ + i / kGranule, j);
-          const I y = Magnitude(chooser_.divides() ? x / factor : x * factor);
+          const I y = Magnitude(ApplyFactor(x, factor, Divides(format_.scale)));
           Store(work_ + i + j * kLanes, F(y) - encoder_.Round(y));
         }
       }
@@ -193,7 +193,7 @@ class TileQuantizer {
         MX_UNROLL for (int j = 0; j < 4; ++j) {
           const F value = Load<F>(x + i + j * kLanes);
           const F factor = GranuleFactor<kGranule>(factors, i / kLanes + j);
-          y[j] = kDivide ? value / factor : value * factor;
+          y[j] = ApplyFactor(value, factor, kDivide);
         }
         Store(to, kStochastic ? encoder.StochasticQuad(y, random + i) : encoder.NearestQuad(y));
         to += kQuad;

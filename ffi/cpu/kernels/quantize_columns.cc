@@ -1,5 +1,6 @@
 // Each vector lane works down one column of the dense array, so a block's maximum and scale need
 // no shuffle. Only the packed words are transposed, and they are 4 to 16 times fewer.
+// Fake quantization transposes nothing.
 #include "kernels/quantize_columns.h"
 
 #include <algorithm>
@@ -19,6 +20,7 @@ struct Buffers {
   float words[kTileWords][kStride], scales[kTileWords][kStride];
   float rows[2][4][kStride], zeros[kStride], tensor_scale[kStride], factors[kStride];
   int32_t largest[kStride], finite[kStride];
+  uint32_t spread[kStride], stream[kStride];  // What Hash takes at depth zero.
 };
 
 // The four codes of each lane, one per byte, as a bit string.
@@ -34,7 +36,10 @@ Buffers& ThreadBuffers() {
   return *scratch.Get<Buffers>(1);
 }
 
-template <int kBits, bool kDivide>
+// In place of an element's width: the result is values, not codes.
+constexpr int kFake = 32;
+
+template <int kBits, bool kDivide, bool kStochastic>
 class ColumnQuantizer {
  public:
   // Columns [column, column + columns) of the matrix `plane` of the dense array.
@@ -45,17 +50,19 @@ class ColumnQuantizer {
         row_(plane * p.inner + column),
         origin_(plane * p.q.length * p.inner + column),
         columns_(columns),
-        chooser_(p.q.format, p.rule, /*stochastic=*/false),
+        chooser_(p.q.format, p.rule, kStochastic),
         encoder_(p.q.format.element),
         b_(ThreadBuffers()) {
     std::fill_n(b_.zeros, RoundUp(columns, kLanes), 0.0f);
     std::fill_n(b_.largest, RoundUp(columns, kLanes), 0);
+    std::fill_n(b_.tensor_scale, RoundUp(columns, kLanes), 1.0f);
     if (p.q.tensor_scale) std::copy_n(p.q.tensor_scale + row_, columns, b_.tensor_scale);
+    if constexpr (kStochastic) SeedColumns();
   }
 
   // A block's maxima are found while the one before it is encoded, so memory is never idle.
   void Run(int64_t first_block, int64_t last_block) {
-    const int64_t per_tile = kTileWords / block_words_;
+    const int64_t per_tile = kBits == kFake ? 1 : kTileWords / block_words_;
     for (int64_t k = 0; k < block_size_; k += 4) {
       Sweep<true, false>((first_block - 1) * block_size_ + k, 0);
     }
@@ -69,11 +76,23 @@ class ColumnQuantizer {
                                      : Sweep<false, true>(depth, k * kBits);
         }
       }
-      Write(first, blocks);
+      if constexpr (kBits != kFake) Write(first, blocks);
     }
   }
 
  private:
+  void SeedColumns() const {
+    const Noise& noise = p_.noise;
+    const int64_t period = noise.counter.size();
+    for (int64_t c = 0; c < columns_; ++c) {
+      const int64_t position = (row_ + c) * p_.q.length;
+      const uint32_t* seed = noise.seeds + position / period * 2;
+      b_.spread[c] =
+          (seed[0] + static_cast<uint32_t>(noise.counter.at(position % period))) * kGolden;
+      b_.stream[c] = seed[1];
+    }
+  }
+
   const float* Row(int64_t depth, float* buffer) const {
     if (depth >= p_.q.length) return b_.zeros;
     return ViewDense(p_.x, p_.q.rows * p_.q.length, origin_ + depth * p_.inner, columns_, buffer);
@@ -84,7 +103,7 @@ class ColumnQuantizer {
       const I largest = Load<I>(b_.largest + c);
       const F tensor_scale = Load<F>(b_.tensor_scale + c);
       const I scale = chooser_.Scale(largest, tensor_scale, 0);
-      Store(scales + c, scale);
+      Store(scales + c, kBits == kFake ? chooser_.Value(scale) : F(scale));
       Store(b_.factors + c, chooser_.Factor(scale, tensor_scale));
       Store(b_.finite + c, largest < kExponentMask);
       Store(b_.largest + c, I{});
@@ -104,7 +123,9 @@ class ColumnQuantizer {
     const int64_t columns = columns_, bytes = p_.x.element.bits / 8, shift = bit % 32;
     ReadAhead upcoming{p_.x.data, (origin_ + (depth + block_size_ + 4) * p_.inner) * bytes,
                        columns * bytes, p_.inner * bytes, bytes};
-    float* words = b.words[bit / 32];
+    float* words = b.words[kBits == kFake ? 0 : bit / 32];
+    const uint32_t step =
+        kStochastic ? static_cast<uint32_t>(p_.noise.counter.strides.back()) * kGolden : 0;
     for (int64_t c = 0; c < columns; c += kLanes) {
       if constexpr (kMeasure) {
         MX_UNROLL for (int i = 0; i < kQuad; i += 16) upcoming.Step(16);
@@ -115,14 +136,31 @@ class ColumnQuantizer {
       if constexpr (kEncode) {
         const F factor = Load<F>(b.factors + c);
         F y[4];
+        U random[4];
         MX_UNROLL for (int j = 0; j < 4; ++j) {
-          y[j] = kDivide ? Load<F>(now[j] + c) / factor : Load<F>(now[j] + c) * factor;
+          y[j] = ApplyFactor(Load<F>(now[j] + c), factor, kDivide);
+          if constexpr (kStochastic) {
+            const U spread = Load<U>(b.spread + c) + static_cast<uint32_t>(depth + j) * step;
+            random[j] = Hash(spread, Load<U>(b.stream + c));
+          }
         }
-        const U piece =
-            JoinCodes<kBits>(Interleaved(encoder.NearestQuad(y))) & Load<U>(b.finite + c);
-        Store(words + c, kBits < 8 && shift ? Load<U>(words + c) | piece << shift : piece);
-        if (kBits == 6 && shift > 8) Store(words + kStride + c, piece >> (32 - shift));
+        if constexpr (kBits == kFake) {
+          MX_UNROLL for (int j = 0; j < 4; ++j) {
+            const F rounded = kStochastic ? encoder.RoundStochastically(Magnitude(y[j]), random[j])
+                                          : encoder.Round(Magnitude(y[j]));
+            const F value = encoder.WithSign(rounded, y[j]) * Load<F>(b.scales[0] + c);
+            Store(b.words[j] + c, kDivide ? value * Load<F>(b.tensor_scale + c) : value);
+          }
+        } else {
+          const UB codes = kStochastic ? encoder.StochasticQuad(y, random) : encoder.NearestQuad(y);
+          const U piece = JoinCodes<kBits>(Interleaved(codes)) & Load<U>(b.finite + c);
+          Store(words + c, kBits < 8 && shift ? Load<U>(words + c) | piece << shift : piece);
+          if (kBits == 6 && shift > 8) Store(words + kStride + c, piece >> (32 - shift));
+        }
       }
+    }
+    for (int j = 0; kEncode && kBits == kFake && j < Min<int64_t>(4, p_.q.length - depth); ++j) {
+      WriteDense(b.words[j], columns, {p_.fake, p_.x.element}, origin_ + (depth + j) * p_.inner);
     }
   }
 
@@ -159,13 +197,20 @@ class ColumnQuantizer {
   Buffers& b_;
 };
 
+template <int kBits, bool kDivide, bool kStochastic>
+void RunStrip(const QuantizeProblem& p, int64_t plane, int64_t column, int64_t columns,
+              int64_t first_block, int64_t last_block) {
+  ColumnQuantizer<kBits, kDivide, kStochastic>(p, plane, column, columns)
+      .Run(first_block, last_block);
+}
+
 }  // namespace
 
 bool QuantizeColumns(const QuantizeProblem& p, const Executor& executor) {
   const Format& format = p.q.format;
-  const bool plain = !p.fake && !p.noise.seeds && p.block_rows == 1 && p.rule != ScaleRule::kMse;
   const int64_t block_bits = format.block_size * format.element.bits;
-  if (!plain || p.inner < kLanes || block_bits % 32 || block_bits > 32 * kTileWords) return false;
+  if (p.block_rows > 1 || p.rule == ScaleRule::kMse || p.inner < kLanes) return false;
+  if (block_bits % 32 || block_bits > 32 * kTileWords) return false;
   // Strips of columns are cut along the depth too, if the threads need more of them.
   const int64_t across = CeilDiv(p.inner, kTileColumns), planes = p.q.rows / p.inner;
   const int64_t cuts = CeilDiv(4 * executor.threads, planes * across);
@@ -175,17 +220,20 @@ bool QuantizeColumns(const QuantizeProblem& p, const Executor& executor) {
               32 * kTileWords / block_bits);
   const int64_t down = CeilDiv(p.q.row_blocks, task_blocks), strips = planes * down * across;
   const int64_t per_task = CeilDiv(kTaskSize, p.q.length * width);
-  WithConstant<2, 4, 6, 8>(format.element.bits, [&](auto bits) {
-    WithConstant<0, 1>(format.scale != ScaleType::kE8M0, [&](auto divide) {
-      ParallelFor(executor, CeilDiv(strips, per_task), [&](int64_t task) {
-        for (int64_t i = task * per_task; i < Min(strips, (task + 1) * per_task); ++i) {
-          const int64_t column = i % across * kTileColumns, block = i / across % down * task_blocks;
-          ColumnQuantizer<decltype(bits)::value, decltype(divide)::value> quantizer(
-              p, i / across / down, column, Min(kTileColumns, p.inner - column));
-          quantizer.Run(block, Min(block + task_blocks, p.q.row_blocks));
-        }
+  void (*run)(const QuantizeProblem&, int64_t, int64_t, int64_t, int64_t, int64_t) = nullptr;
+  WithConstant<2, 4, 6, 8, kFake>(p.fake ? kFake : format.element.bits, [&](auto bits) {
+    WithConstant<0, 1>(Divides(format.scale), [&](auto divide) {
+      WithConstant<0, 1>(p.noise.seeds != nullptr, [&](auto stochastic) {
+        run = RunStrip<decltype(bits)::value, decltype(divide)::value, stochastic>;
       });
     });
+  });
+  ParallelFor(executor, CeilDiv(strips, per_task), [&](int64_t task) {
+    for (int64_t i = task * per_task; i < Min(strips, (task + 1) * per_task); ++i) {
+      const int64_t column = i % across * kTileColumns, block = i / across % down * task_blocks;
+      run(p, i / across / down, column, Min(kTileColumns, p.inner - column), block,
+          Min(block + task_blocks, p.q.row_blocks));
+    }
   });
   return true;
 }

@@ -17,8 +17,8 @@ constexpr int64_t kAlongStride = kMaxDepth + 16, kAcrossStride = kTaskRows + 16;
 enum Layout { kAlong, kAcross, kInPlace };
 
 // sums[kGemmRows][kPanel] (+)= w * x[depth][kPanel], for the first kVectors vectors of a panel.
-// Unless null, prepare(row, chunk) is called for each chunk of `w` while the one before is in use. Its
-// work then takes execution units, or waits for memory, alongside the multiplications.
+// Unless null, prepare(row, chunk) is called for each chunk of `w` while the one before is in use.
+// Its work then takes execution units, or waits for memory, alongside the multiplications.
 template <int kVectors, Layout kLayout, class Prepare>
 void RegisterTile(const float* w, int64_t w_stride, const float* x, int64_t depth, float* sums,
                   int64_t stride, bool first, Prepare prepare) {
@@ -84,7 +84,8 @@ auto Mxfp4Decoder(const Matrix& w, int64_t row, int64_t k, float* to, Prefetches
 #endif
 
 // One that copies f32 rows from (row, k) on, and prefetches those from (next_row, next_k).
-inline auto Copier(const Matrix& w, int64_t row, int64_t k, int64_t next_row, int64_t next_k, float* to) {
+inline auto Copier(const Matrix& w, int64_t row, int64_t k, int64_t next_row, int64_t next_k,
+                   float* to) {
   const float* from = w.floats(row, k);
   const int64_t stride = w.depth, ahead = (next_row - row) * stride + next_k - k;
   return [=](int r, int64_t chunk) __attribute__((always_inline)) {

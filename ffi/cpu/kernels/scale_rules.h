@@ -5,6 +5,10 @@
 
 namespace mx::MX_ISA {
 
+// Elements are multiplied by a block's factor under E8M0 scales, which is exact, and else divided.
+inline bool Divides(ScaleType type) { return type != ScaleType::kE8M0; }
+MX_INLINE F ApplyFactor(F x, F factor, bool divide) { return divide ? x / factor : x * factor; }
+
 class ScaleChooser {
  public:
   ScaleChooser(const Format& format, ScaleRule rule, bool stochastic)
@@ -41,19 +45,20 @@ class ScaleChooser {
     return finite ? code : Splat(kE4M3.nan_code());
   }
 
-  // Elements are multiplied by the factor under E8M0 scales, which is exact, and else divided.
-  bool divides() const { return type_ != ScaleType::kE8M0; }
+  MX_INLINE F Value(I scale) const {
+    if (type_ == ScaleType::kE8M0) return DecodeE8M0(scale);
+    return type_ == ScaleType::kF32 ? F(scale) : DecodeFloats(scale, kE4M3);
+  }
 
   MX_INLINE F Factor(I scale, F tensor_scale) const {
-    if (!divides()) return DecodeE8M0(Max(254 - scale, I{}));
-    const F divisor =
-        type_ == ScaleType::kF32 ? F(scale) : DecodeFloats(scale, kE4M3) * tensor_scale;
+    if (!Divides(type_)) return DecodeE8M0(Max(254 - scale, I{}));
+    const F divisor = type_ == ScaleType::kF32 ? F(scale) : Value(scale) * tensor_scale;
     return Magnitude(divisor) == 0 ? Splat(1.0f) : divisor;
   }
 
   // What an error of one, in units of `scale`, counts for against the preferred scale's errors.
   MX_INLINE F Weight(I scale, I preferred) const {
-    return divides() ? DecodeFloats(scale, kE4M3) : F((scale - preferred + 127) << 23);
+    return Divides(type_) ? DecodeFloats(scale, kE4M3) : F((scale - preferred + 127) << 23);
   }
 
  private:
