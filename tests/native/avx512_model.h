@@ -31,6 +31,9 @@ inline Result ConvertLanes(Source source) {
 #ifndef _mm512_cvtepi32_epi16
 #define _mm512_cvtepi32_epi16 ConvertLanes<__m256i, uint16_t, uint32_t>
 #endif
+#ifndef _mm512_cvtepi16_epi8
+#define _mm512_cvtepi16_epi8 ConvertLanes<__m256i, uint8_t, uint16_t>
+#endif
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps ConvertLanes<__m512, float, _Float16>
 #endif

@@ -16,6 +16,8 @@ namespace {
 
 // Doubled, the smallest E8M0 scale is a normal number, which Intel's CPUs multiply faster.
 constexpr float kScaleGain = 2;
+// For x, where a decoder gives values below one. The smallest is f16's, 2^-24.
+constexpr float kGain = 0x1p24f;
 
 class Gemv {
  public:
@@ -53,11 +55,11 @@ class Gemv {
 
  private:
   void ChooseKernel(const Format& format) {
-#ifdef MX_HAS_BF16_LOOKUP
+#ifdef MX_HAS_PERMUTED_LOOKUP
     if (rows_ == 1 && Mxfp4Table::Serves(format)) {
       kernels_ = {Mxfp4Kernel};
       arrange_ = [](const float* x, float* to) {
-        MX_UNROLL for (int i = 0; i < kStep; ++i) to[i] = x[Bf16Chunk::Source(i)];
+        MX_UNROLL for (int i = 0; i < kStep; ++i) to[i] = x[LookedUp::Source(i)];
       };
       decodes_scales_ = false;
       return;
@@ -76,11 +78,24 @@ class Gemv {
         return;
       }
 #endif
+#ifdef MX_HAS_SIXES
+      if (format.element.bits == 6 && format.element.encoding == Encoding::kFinite) {
+        kernels_ = {SixKernel<kGranule, 1>, SixKernel<kGranule, 2>, SixKernel<kGranule, kGroup>};
+        arrange_ = [](const float* x, float* to) {
+          for (int i = 0; i < kStep; i += kQuad) {
+            MX_UNROLL for (int j = 0; j < 4; ++j) {
+              for (int n = 0; n < kLanes; ++n) to[i + j * kLanes + n] = x[i + 4 * n + j] * kGain;
+            }
+          }
+        };
+        factor_ = 1 / kGain / kScaleGain;
+        return;
+      }
+#endif
       WithDecoder(format.element, [&](auto decoder) {
         using Decoder = decltype(decoder);
         kernels_ = {ChunkKernel<Decoder, kGranule, 1>, ChunkKernel<Decoder, kGranule, 2>,
                     ChunkKernel<Decoder, kGranule, kGroup>};
-        constexpr float kGain = 0x1p24f;  // The smallest f16 is 2^-24.
         arrange_ = [](const float* x, float* to) {
           for (int i = 0; i < kStep; i += kLanes) Store(to + i, Load<F>(x + i) * kGain);
         };

@@ -11,11 +11,12 @@ namespace {
 constexpr int64_t kBlockRows = 256;  // Resident rows per task.
 // A task has at most kTaskRows streamed rows. But every task loads its resident rows from memory
 // again, so with many of those it takes more, unless it has to hold them all decoded.
-constexpr int64_t kLongTaskRows = 768;
-constexpr int64_t kMinDepth = 256;
+constexpr int64_t kLongTaskRows = kWide ? 384 : 768;
+constexpr int64_t kMinDepth = 256, kAlongDepth = kWide ? 512 : 256;
 constexpr int64_t kMaxKeptFloats = 1 << 20;
 
-// The resident side as [depth block][panel][depth in block][kPanel].
+// The resident side as [depth block][panel][depth in block][kPanel]. A last panel that
+// needs only one vector is half as wide.
 struct Panels {
   float* data;
   int64_t rows, block_depth;
@@ -35,13 +36,14 @@ void CopyRows(const Matrix& m, const Panels& panels, int64_t row, int64_t k) {
   for (int64_t r = 0; r < rows; r += kPanel) {
     float* to = panels.at(k, row + r);
     const int64_t used = Min<int64_t>(kPanel, rows - r);
-    if (used < kPanel) std::memset(to, 0, depth * kPanel * sizeof(float));
-    if (!m.across()) Transpose(values + r * stride, stride, used, depth, to, kPanel);
+    const int64_t width = RoundUp(used, kLanes);
+    if (used < width) std::memset(to, 0, depth * width * sizeof(float));
+    if (!m.across()) Transpose(values + r * stride, stride, used, depth, to, width);
     for (int64_t i = 0; m.across() && i < depth; ++i) {
       // A constant size for the usual case lets the compiler copy inline.
       const float* from = values + i * stride + r;
-      used == kPanel ? std::memcpy(to + i * kPanel, from, kPanel * sizeof(float))
-                     : std::memcpy(to + i * kPanel, from, used * sizeof(float));
+      used == kPanel ? std::memcpy(to + i * width, from, kPanel * sizeof(float))
+                     : std::memcpy(to + i * width, from, used * sizeof(float));
     }
   }
 }
@@ -100,7 +102,7 @@ class Task {
       if (depth_ % kChunk == 0)
         return MultiplyWhile(Copier(w_, row, k_, next_row, next_k, decoded_));
     }
-#ifdef MX_HAS_BF16_LOOKUP
+#ifdef MX_HAS_LOOKUP
     if (w_.reader && Mxfp4Table::Serves(w_.packed().format) && !unused()) {
       return MultiplyWhile(
           Mxfp4Decoder(w_, row, k_, decoded_, Prefetcher(w_, next_row, next_k, depth_)));
@@ -108,17 +110,17 @@ class Task {
 #endif
     w_.Read(row, used, k_, depth_, decoded_, kAlongStride);
     std::memset(decoded_ + used * kAlongStride, 0, unused() * kAlongStride * sizeof(float));
-    if (w_.reader) return MultiplyWhile(Prefetcher(w_, next_row, next_k, depth_));
+    if (w_.reader) return MultiplyWhile(Prefetcher(w_, next_row, next_k, depth_), false);
     w_.Prefetch(next_row, kGemmRows, next_k, depth_);
     Multiply<kAlong>(decoded_);
   }
 
   template <Layout kLayout, class Prepare>
-  void Tile(const float* values, int64_t c, Prepare prepare) const {
+  void Tile(const float* values, int64_t c, Prepare prepare, int64_t places = -1) const {
     const auto tile = columns_ - c > kLanes ? RegisterTile<2, kLayout, Prepare>
                                             : RegisterTile<1, kLayout, Prepare>;
     tile(values, p_.depth(), panels_.at(k_, column_ + c), depth_, sums_ + r_ * stride_ + c, stride_,
-         k_ == 0, prepare);
+         k_ == 0, prepare, places);
   }
 
   template <Layout kLayout>
@@ -127,8 +129,9 @@ class Task {
   }
 
   template <class Prepare>
-  void MultiplyWhile(Prepare prepare) const {
-    Tile<kAlong>(decoded_, 0, prepare);
+  void MultiplyWhile(Prepare prepare, bool fills = true) const {
+    // What only one panel uses need not be kept, which leaves the cache to that panel.
+    Tile<kAlong>(decoded_, 0, prepare, fills && columns_ <= kPanel ? 1 : -1);
     Multiply<kAlong>(decoded_, kPanel);
   }
 
@@ -150,7 +153,7 @@ void Gemm(const Product& p, const Executor& pool) {
   const bool across = p.streamed.across();
   const int64_t task_columns = RoundUp(CeilDiv(columns, CeilDiv(columns, kBlockRows)), kPanel);
   const int64_t wanted =
-      across ? kMinDepth : Min(kMaxDepth, kMinDepth * (kBlockRows / task_columns));
+      across ? kMinDepth : Min(kMaxDepth, kAlongDepth * (kBlockRows / task_columns));
   const int64_t block_depth = RoundUp(CeilDiv(p.depth(), CeilDiv(p.depth(), wanted)), kChunk);
 
   // Kept between calls while it is small, since fresh pages are slow to touch.

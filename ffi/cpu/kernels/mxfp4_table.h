@@ -3,7 +3,7 @@
 
 #include "kernels/chunk_decoders.h"
 
-#ifdef MX_HAS_BF16_LOOKUP
+#ifdef MX_HAS_LOOKUP
 namespace mx::MX_ISA {
 
 // Every E2M1 value times every E8M0 scale. They are all exact in bf16, overflow and NaN included.
@@ -23,26 +23,27 @@ class Mxfp4Table {
   // Block `block` of the run that starts at `data` and `scales`.
   MX_INLINE void Decode(const uint8_t* data, const uint8_t* scales, int64_t block,
                         float* to) const {
-    const auto values = Bf16Chunk::InOrder(data + block * (kChunk / 2), bytes_[scales[block]]);
+    const auto values = LookedUp::InOrder(data + block * (kChunk / 2), tables_[scales[block]]);
     MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) Store(to + j * kLanes, values[j]);
   }
 
-  MX_INLINE Bf16Chunk Permuted(const uint8_t* data, const uint8_t* scales, int64_t block) const {
-    return Bf16Chunk::Permuted(data + block * (kChunk / 2), bytes_[scales[block]]);
+#ifdef MX_HAS_PERMUTED_LOOKUP
+  MX_INLINE LookedUp Permuted(const uint8_t* data, const uint8_t* scales, int64_t block) const {
+    return LookedUp::Permuted(data + block * (kChunk / 2), tables_[scales[block]]);
   }
+#endif
 
  private:
   Mxfp4Table() {
     const ValueTable elements(kE2M1);
     for (int scale = 0; scale < 256; ++scale) {
       for (int code = 0; code < 16; ++code) {
-        const int32_t bits = BitsOf(elements.values[code] * DecodeE8M0(Splat(scale))[0]);
-        for (int i = 0; i < 2; ++i) bytes_[scale][i][code] = bits >> (16 + 8 * i);
+        tables_[scale].Set(code, elements.values[code] * DecodeE8M0(Splat(scale))[0]);
       }
     }
   }
 
-  alignas(64) uint8_t bytes_[256][2][16];
+  alignas(64) LookedUp::Table tables_[256];
 };
 
 }  // namespace mx::MX_ISA

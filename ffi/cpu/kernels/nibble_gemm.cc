@@ -16,9 +16,9 @@ bool NibbleGemm(const Product&, const Executor&) { return false; }
 namespace {
 
 constexpr int kOffset = 12;
-constexpr int kRows = 4;  // Streamed rows per register tile.
+constexpr int kRows = kWide ? 6 : 4;  // Streamed rows per register tile.
 constexpr int kPanel = 2 * kLanes;
-constexpr int64_t kBlockRows = 256, kTaskRows = 128, kDepth = 1024;
+constexpr int64_t kBlockRows = 256, kTaskRows = 32 * kRows, kDepth = 1024;
 
 // One block of a panel of resident rows. A 32-bit word of packed codes gives two words of bytes:
 // those of its low nibbles, and those of its high ones.
@@ -35,11 +35,18 @@ struct StreamedPanel {
 };
 
 template <int kBlock>
-void RegisterTile(const StreamedPanel& w, const ResidentBlock<kBlock>* x, int64_t blocks, F* sums) {
+void RegisterTile(const StreamedPanel& w, const ResidentBlock<kBlock>* x, int64_t blocks, F* tile) {
+  // Only AVX-512 has the registers for these as well.
+  F held[2 * kRows];
+  F* sums = kWide ? held : tile;
+  MX_UNROLL for (int i = 0; kWide && i < 2 * kRows; ++i) held[i] = tile[i];
   for (int64_t b = 0; b < blocks; ++b) {
     H dots[kRows][2];
     MX_UNROLL for (int step = 0; step < kBlock / 4; ++step) {
       I lanes[2];
+      MX_UNROLL for (int v = 0; kWide && v < 2; ++v) {
+        Prefetch(x[b].values[step / 2][step % 2] + v, sizeof *x);
+      }
       MX_UNROLL for (int v = 0; v < 2; ++v)
           KeepInRegister(lanes[v] = x[b].values[step / 2][step % 2][v]);
       MX_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -57,6 +64,7 @@ void RegisterTile(const StreamedPanel& w, const ResidentBlock<kBlock>* x, int64_
       }
     }
   }
+  MX_UNROLL for (int i = 0; kWide && i < 2 * kRows; ++i) tile[i] = held[i];
 }
 
 template <int kBlock>

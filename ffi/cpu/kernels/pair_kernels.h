@@ -99,7 +99,40 @@ void NibbleKernel(const Pair& w, const float* x, int64_t depth, const void* tabl
 }
 #endif
 
-#ifdef MX_HAS_BF16_LOOKUP
+#ifdef MX_HAS_SIXES
+// The same with four 6-bit codes in each lane. `table_data` is the values of a ValueTable.
+template <int kGranule, int kRows>
+void SixKernel(const Pair& w, const float* x, int64_t depth, const void* table_data,
+               float (*sums)[kGroup]) {
+  const SixTable table(static_cast<const float*>(table_data));
+  constexpr int kBytes = kStep * 6 / 8;
+  F total[2][kRows][1] = {};
+  for (int64_t s = 0; s < depth / kStep; ++s) {
+    MX_UNROLL for (int half = 0; half < 2; ++half, x += kQuad) {
+      MX_UNROLL for (int i = 0; i < 2; ++i) {
+        ForgetLoads<kRows>(x);
+        Prefetch(w.data[i], s * kBytes + half * (kBytes / 2) + kPrefetchBytes);
+        const U spread = SixTable::Spread(w.data[i] + s * kBytes, half);
+        F sum[kRows];
+        MX_UNROLL for (int j = 0; j < 4; ++j) {
+          const F v = table.Decode(spread, j);
+          MX_UNROLL for (int m = 0; m < kRows; ++m) {
+            const F row = Load<F>(x + m * depth + j * kLanes);
+            sum[m] = j == 0 ? v * row : Fma(v, row, sum[m]);
+          }
+        }
+        const F scale =
+            RepeatLanes<kGranule / 4>(w.scales[i] + (2 * s + half) * (kQuad / kGranule));
+        MX_UNROLL for (int m = 0; m < kRows; ++m) total[i][m][0] =
+            Fma(sum[m], scale, total[i][m][0]);
+      }
+    }
+  }
+  SumChains(total, sums);
+}
+#endif
+
+#ifdef MX_HAS_PERMUTED_LOOKUP
 // One row of x, each chunk of it permuted as the values come, which is scaled and exact. A block
 // is looked up a turn before it is used, or the lookup's latency would idle the multipliers.
 inline void Mxfp4Kernel(const Pair& w, const float* x, int64_t depth, const void*,
@@ -109,10 +142,10 @@ inline void Mxfp4Kernel(const Pair& w, const float* x, int64_t depth, const void
     return table.Permuted(w.data[i], w.scale_codes[i], block);
   };
   F total[2][1][2] = {};
-  Bf16Chunk next[2] = {look_up(0, 0), look_up(1, 0)};
+  LookedUp next[2] = {look_up(0, 0), look_up(1, 0)};
   const auto turn = [&](int64_t block) __attribute__((always_inline)) {
     MX_UNROLL for (int i = 0; i < 2; ++i) {
-      const Bf16Chunk values = std::exchange(next[i], look_up(i, block));
+      const LookedUp values = std::exchange(next[i], look_up(i, block));
       MX_UNROLL for (int j = 0; j < kChunkVectors; ++j) {
         total[i][0][j % 2] = Fma(values[j], Load<F>(x + j * kLanes), total[i][0][j % 2]);
       }

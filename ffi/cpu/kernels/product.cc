@@ -82,7 +82,15 @@ void Matrix::PrefetchScales(int64_t row, int64_t count_rows, int64_t k, int64_t 
 void Product::Write(const float* tile, int64_t stride, int64_t row, int64_t rows, int64_t column,
                     int64_t columns) const {
   if (resident_stride != 1) {
-    return Transpose(tile, stride, rows, columns, &at(row, column), resident_stride);
+    // Stores to lines that are not cached would wait for them one after another.
+    constexpr int64_t kBand = 8, kSize = sizeof(float);
+    for (int64_t c = 0; c < columns; c += kBand) {
+      float* to = &at(row, column + c);
+      PrefetchRuns(to, kBand * resident_stride * kSize, rows * kSize, resident_stride * kSize,
+                   Min(kBand, columns - c - kBand));
+      Transpose(tile + c, stride, rows, Min(kBand, columns - c), to, resident_stride);
+    }
+    return;
   }
   for (int64_t r = 0; r < rows; ++r) {
     std::memcpy(&at(row + r, column), tile + r * stride, columns * sizeof(float));

@@ -11,13 +11,14 @@ namespace mx::MX_ISA {
 namespace {
 
 // Of each chunk of a later tile, the values that each stage of this one prefetches.
-constexpr int kMaxAhead = 12, kEncodeAhead = 16, kPackAhead = kChunk - kMaxAhead - kEncodeAhead;
+constexpr int kMaxAhead = kWide ? 8 : 12, kEncodeAhead = 16,
+              kPackAhead = kChunk - kMaxAhead - kEncodeAhead;
 
 // The largest magnitudes of kLanes consecutive granules. Each is first reduced lane by lane, and
 // every step of the recursion then halves the lanes that it is spread over.
 template <int kGranule, int kCount = kLanes>
 MX_INLINE I GranuleMax(const float* x, ReadAhead& upcoming) {
-  if constexpr (kGranule * kCount == kChunk) upcoming.Step(kMaxAhead);
+  if constexpr (kGranule * kCount == kEncodeStep) upcoming.Step<kMaxAhead * kEncodeStep / kChunk>();
   if constexpr (kCount == 1) {
     I largest = Magnitude(Load<F>(x));
     MX_UNROLL for (int i = kGranule; i < kLanes; ++i) largest[i] = 0;
@@ -187,7 +188,7 @@ class TileQuantizer {
     ReadAhead upcoming = upcoming_;
     uint8_t* to = codes_;
     for (; x < end; x += kEncodeStep, random += kEncodeStep, factors += kEncodeStep / kGranule) {
-      MX_UNROLL for (int i = 0; i < kEncodeStep; i += kChunk) upcoming.Step(kEncodeAhead);
+      upcoming.Step<kEncodeAhead * kEncodeStep / kChunk>();
       MX_UNROLL for (int i = 0; i < kEncodeStep; i += kQuad) {
         F y[4];
         MX_UNROLL for (int j = 0; j < 4; ++j) {
@@ -208,7 +209,7 @@ class TileQuantizer {
     const uint8_t *from = codes_, *end = codes_ + tile_.size();
     ReadAhead upcoming = upcoming_;
     for (uint8_t* to = packed_; from < end; from += kQuad, to += kQuad * kBits / 8) {
-      upcoming.Step(kPackAhead * kQuad / kChunk);
+      upcoming.Step<kPackAhead * kQuad / kChunk>();
       StoreCodes<kBits>(InOrder(Load<UB>(from)), to);
     }
   }

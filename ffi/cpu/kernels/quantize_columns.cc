@@ -128,7 +128,7 @@ class ColumnQuantizer {
         kStochastic ? static_cast<uint32_t>(p_.noise.counter.strides.back()) * kGolden : 0;
     for (int64_t c = 0; c < columns; c += kLanes) {
       if constexpr (kMeasure) {
-        MX_UNROLL for (int i = 0; i < kQuad; i += 16) upcoming.Step(16);
+        upcoming.Step<kQuad, 2>();
         I largest = Load<I>(b.largest + c);
         MX_UNROLL for (const float* x : later) largest = Max(largest, Magnitude(Load<F>(x + c)));
         Store(b.largest + c, largest);

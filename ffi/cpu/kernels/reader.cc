@@ -77,7 +77,7 @@ __attribute__((noinline)) void DecodeChunks(const float* values, const uint8_t* 
 
 }  // namespace
 
-#ifdef MX_HAS_BF16_LOOKUP
+#ifdef MX_HAS_LOOKUP
 void PackedReader::ReadMxfp4(const PackedReader&, const Packed& q, Region region, float* to,
                              int64_t stride) {
   const Mxfp4Table& table = Mxfp4Table::Get();
@@ -100,7 +100,7 @@ PackedReader::PackedReader(const Format& format)
     factor_ = Decoder::Factor(format.element);
     WithConstant<8, 16, 32>(Granule(format), [&](auto g) { read_ = ReadRegion<Decoder, g>; });
   });
-#ifdef MX_HAS_BF16_LOOKUP
+#ifdef MX_HAS_LOOKUP
   if (Mxfp4Table::Serves(format)) read_ = ReadMxfp4;
 #endif
 }

@@ -48,8 +48,9 @@ ReadAhead Tiling::Upcoming(const Dense& x, const Tile& tile) const {
   const int64_t bytes = x.element.bits / 8, start = DenseOffset(tile) * bytes;
   const int64_t run = (inner_ == 1 ? tile.length : tile.rows) * bytes;
   const int64_t stride = (inner_ == 1 ? length_ : inner_) * bytes;
-  // A transposed tile is large enough to hide the memory's latency. Of the others it takes two.
-  const int64_t ahead = inner_ > 1 ? tile.length * stride : 2 * tile.rows * run;
+  // A transposed tile is large enough to hide the memory's latency. Of the others, it takes
+  // one or two.
+  const int64_t ahead = inner_ > 1 ? tile.length * stride : (kWide ? 1 : 2) * tile.rows * run;
   if (inner_ == 1 && tile.rows == 1) return {x.data, start + ahead, INT64_MAX, 0, bytes};
   return {x.data, start + (inner_ == 1 && tiles_across_ > 1 ? run : ahead), run, stride, bytes};
 }

@@ -23,11 +23,12 @@ struct ReadAhead {
   const void* data;
   int64_t start, run_bytes, stride, value_bytes, offset = 0;
 
-  // Moves on by `values`, which must be at most a cache line of floats.
-  MX_INLINE void Step(int values) {
-    Prefetch<2>(data, start + offset);
-    if (__builtin_expect((offset += values * value_bytes) >= run_bytes, 0)) {
-      offset -= run_bytes;
+  template <int kValues, int kLocality = kWide ? 3 : 2>
+  MX_INLINE void Step() {
+    MX_UNROLL for (int i = 0; i < kValues; i += 16)
+        Prefetch<kLocality>(data, start + offset + 4 * i);
+    if (__builtin_expect((offset += kValues * value_bytes) >= run_bytes, 0)) {
+      offset = 0;
       start += stride;
     }
   }

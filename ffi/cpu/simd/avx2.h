@@ -3,7 +3,7 @@
 
 #include "simd/x86.h"
 
-#define MX_HAS_BF16_LOOKUP
+#define MX_HAS_PERMUTED_LOOKUP
 
 namespace mx::MX_ISA {
 
@@ -96,9 +96,18 @@ class NibbleTable {
   __m256i table_;
 };
 
-class Bf16Chunk {
+class LookedUp {
  public:
-  static MX_INLINE Bf16Chunk InOrder(const uint8_t* chunk, const uint8_t (&table)[2][16]) {
+  // The low and the high byte of each value as a bf16.
+  struct Table {
+    uint8_t bytes[2][16];
+
+    void Set(int code, float value) {
+      for (int i = 0; i < 2; ++i) bytes[i][code] = BitsOf(value) >> (16 + 8 * i);
+    }
+  };
+
+  static MX_INLINE LookedUp InOrder(const uint8_t* chunk, const Table& table) {
     // Each 16-bit lane gets the codes of one lane of two results, and then drops the other nibbles.
     const UB bytes = {0, 4, 0, 4, 1, 5, 1, 5, 8,  12, 8,  12, 9,  13, 9,  13,
                       2, 6, 2, 6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15};
@@ -106,7 +115,7 @@ class Bf16Chunk {
     return {U(_mm256_blend_epi16(__m256i(pairs), __m256i(pairs >> 4), 0xaa)), table};
   }
 
-  static MX_INLINE Bf16Chunk Permuted(const uint8_t* chunk, const uint8_t (&table)[2][16]) {
+  static MX_INLINE LookedUp Permuted(const uint8_t* chunk, const Table& table) {
     return {U(Twice(chunk)) >> U{0, 0, 0, 0, 4, 4, 4, 4}, table};
   }
 
@@ -122,10 +131,10 @@ class Bf16Chunk {
   }
 
   // The codes are the low nibbles of `bytes`.
-  MX_INLINE Bf16Chunk(U bytes, const uint8_t (&table)[2][16]) {
+  MX_INLINE LookedUp(U bytes, const Table& table) {
     const __m256i codes = __m256i(bytes & 0x0f0f0f0f);
-    const __m256i low = _mm256_shuffle_epi8(Twice(table[0]), codes);
-    const __m256i high = _mm256_shuffle_epi8(Twice(table[1]), codes);
+    const __m256i low = _mm256_shuffle_epi8(Twice(table.bytes[0]), codes);
+    const __m256i high = _mm256_shuffle_epi8(Twice(table.bytes[1]), codes);
     pairs_[0] = U(_mm256_unpacklo_epi8(low, high));
     pairs_[1] = U(_mm256_unpackhi_epi8(low, high));
   }

@@ -3,6 +3,8 @@
 
 #include "simd/x86.h"
 
+#define MX_HAS_SIXES
+
 namespace mx::MX_ISA {
 
 constexpr int kGemmRows = 12;
@@ -46,8 +48,15 @@ MX_INLINE U Interleaved(UB bytes) {
 
 template <int kBits>
 MX_INLINE void StoreCodes(UB codes, uint8_t* to) {
-  StoreBytes<kBits>(LowHalf(__m512i(codes)), to);
-  StoreBytes<kBits>(HighHalf(__m512i(codes)), to + kChunk * kBits / 8);
+  if constexpr (kBits == 8) {
+    Store(to, codes);
+  } else if constexpr (kBits == 4) {
+    const __m512i pairs = _mm512_maddubs_epi16(__m512i(codes), _mm512_set1_epi16(1 + (256 << 4)));
+    Store(to, _mm512_cvtepi16_epi8(pairs));
+  } else {
+    StoreBytes<kBits>(LowHalf(__m512i(codes)), to);
+    StoreBytes<kBits>(HighHalf(__m512i(codes)), to + kChunk * kBits / 8);
+  }
 }
 
 template <int kBits, int kDown>
@@ -93,6 +102,56 @@ class NibbleTable {
  private:
   __m512i bytes_;
   F floats_;
+};
+
+class LookedUp {
+ public:
+  struct Table {
+    float values[16];
+
+    void Set(int code, float value) { values[code] = value; }
+  };
+
+  static MX_INLINE LookedUp InOrder(const uint8_t* chunk, const Table& table) {
+    const __m512i words = _mm512_castsi128_si512(Load<__m128i>(chunk));
+    LookedUp result;
+    MX_UNROLL for (int j = 0; j < 2; ++j) {
+      const U eights = U(_mm512_permutexvar_epi32(__m512i(kLaneIndex / 8 + 2 * j), words));
+      result.values_[j] =
+          _mm512_permutexvar_ps(__m512i(eights >> U(kLaneIndex % 8 * 4)), Load<F>(table.values));
+    }
+    return result;
+  }
+
+  MX_INLINE F operator[](int j) const { return values_[j]; }
+
+ private:
+  F values_[2];
+};
+
+class SixTable {
+ public:
+  explicit SixTable(const float* magnitudes)
+      : low_(Load<F>(magnitudes)), high_(Load<F>(magnitudes + kLanes)) {}
+
+  // The second half is loaded from 16 bytes before its start, so as to end with the run.
+  static MX_INLINE U Spread(const uint8_t* run, int half) {
+    const I words = kLaneIndex / 4 * 3 + kLaneIndex % 4 + 4 * half;
+    const __m512i twelves =
+        _mm512_permutexvar_epi32(__m512i(words), Load<__m512i>(run + 32 * half));
+    return U(_mm512_shuffle_epi8(twelves, __m512i(kLaneIndex % 4 * 0x030303 + 0x020100)));
+  }
+
+  // The rotation that brings one code's magnitude to the bottom brings the last one's sign to the
+  // top, so the compiler shares it between two calls.
+  MX_INLINE F Decode(U spread, int j) const {
+    const auto rotated = [=](int n) { return n ? spread >> n | spread << (32 - n) : spread; };
+    const F magnitude = _mm512_permutex2var_ps(low_, __m512i(rotated(6 * j)), high_);
+    return F(U(magnitude) | (rotated(6 * j + 6) & 0x80000000));
+  }
+
+ private:
+  F low_, high_;
 };
 
 template <int kTimes>

@@ -25,10 +25,15 @@
 // With MX_HAS_BYTE_DOT:
 //   NibbleTable::Split          the values of the low and the high nibble of each byte
 //   DotPairs(u, s)              unsigned times signed bytes, adjacent products added in int16
-// With MX_HAS_BF16_LOOKUP:
-//   Bf16Chunk                   a chunk of 4-bit codes, looked up in tables of their bf16 values'
-//                               low and high bytes; [j] is vector j. It is made InOrder or, for
-//                               less, Permuted: place i then holds element Source(i)
+// With MX_HAS_LOOKUP:
+//   LookedUp                    a chunk of 4-bit codes, looked up in a Table of values that are
+//                               exact in bf16. It is made InOrder, and [j] is vector j
+// With MX_HAS_PERMUTED_LOOKUP:
+//   LookedUp::Permuted          the same for less: place i holds element Source(i)
+// With MX_HAS_SIXES:
+//   SixTable                    the 32 magnitudes of a 6-bit float. Spread(p, half) puts half of
+//                               a run of 8 * kLanes codes four to a lane; Decode(v, j) gives code j
+//                               of each lane
 #pragma once
 
 #if MX_LANES == 16

@@ -12,6 +12,9 @@ namespace mx::MX_ISA {
 
 constexpr int kLanes = MX_LANES;
 
+// Block sizes and prefetches for AVX-512 were chosen on Skylake, and the others on Zen 3.
+constexpr bool kWide = kLanes == 16;
+
 // Kernels work on 32 elements at a time, which is whole bytes and whole vectors everywhere.
 constexpr int kChunk = 32;
 constexpr int kChunkVectors = kChunk / kLanes;

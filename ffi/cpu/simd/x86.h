@@ -11,6 +11,7 @@
 
 #define MX_HAS_SHUFFLE
 #define MX_HAS_BYTE_DOT
+#define MX_HAS_LOOKUP
 
 namespace mx::MX_ISA {
 
