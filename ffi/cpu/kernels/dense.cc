@@ -23,7 +23,10 @@ MX_INLINE void WriteWith(const float* from, int64_t count, void* data, int64_t s
                          Narrow narrow) {
   Unit* to = static_cast<Unit*>(data) + start;
   const int64_t whole = count / kLanes * kLanes;
-  for (int64_t i = 0; i < whole; i += kLanes) narrow(Load<F>(from + i), to + i);
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    if (kWide) Prefetch(to, i * sizeof(Unit) + 2048);  // Stores would wait for each line in turn.
+    narrow(Load<F>(from + i), to + i);
+  }
   if (whole == count) return;
   Unit tail[kLanes];
   narrow(Load<F>(from + whole), tail);

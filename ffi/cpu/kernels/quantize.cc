@@ -68,18 +68,24 @@ class TileQuantizer {
       *array = reinterpret_cast<int32_t*>(take(small));
     }
     stored_ = reinterpret_cast<uint8_t*>(take(small));
-    for (uint8_t** array : {&codes_, &packed_}) *array = reinterpret_cast<uint8_t*>(take(size / 4));
+    for (uint8_t** array : {&codes_, &staged_}) *array = reinterpret_cast<uint8_t*>(take(size / 4));
   }
 
   void Run(const Tile& tile) {
+    if (tile.width != tile_.width) blocks_ = tile.width / format_.block_size;
     tile_ = tile;
-    blocks_ = tile.width / format_.block_size;
     count_ = tile.rows * blocks_;
     x_ = tiling_.Gather(p_.x, tile, values_);
+    const int64_t start = tile.row * p_.q.row_bytes() + format_.bytes(tile.column);
     for (int64_t r = 0; !p_.fake && r < tile.rows; ++r) {  // The result's memory loads meanwhile.
-      const int64_t start = (tile.row + r) * p_.q.row_bytes() + format_.bytes(tile.column);
-      for (int64_t i = 0; i < format_.bytes(tile.width); i += 64) Prefetch(p_.q.data, start + i);
+      for (int64_t i = 0; i < format_.bytes(tile.width); i += 64) {
+        Prefetch(p_.q.data, start + r * p_.q.row_bytes() + i);
+      }
     }
+    // Codes go straight to the result if they are one run there, and packing writes no more.
+    const bool one_run = tile.rows == 1 || blocks_ == p_.q.row_blocks;
+    const bool exact = tile.size() % kQuad == 0 && format_.element.bits != 6;
+    packed_ = !p_.fake && one_run && exact ? p_.q.data + start : staged_;
     FindLargest();
     for (int64_t r = 0; p_.q.tensor_scale && r < tile.rows; ++r) {
       std::fill_n(tensor_scale_ + r * blocks_, blocks_, p_.q.tensor_scale[tile.row + r]);
@@ -238,7 +244,9 @@ class TileQuantizer {
     const int64_t run = blocks_ == row_blocks ? count : blocks_;
     int64_t at = tile_.row * row_blocks + tile_.column / format_.block_size;
     for (int64_t b = 0; b < count; b += run, at += row_blocks) {
-      std::memcpy(p_.q.data + at * block_bytes, packed_ + b * block_bytes, run * block_bytes);
+      if (packed_ == staged_) {
+        std::memcpy(p_.q.data + at * block_bytes, staged_ + b * block_bytes, run * block_bytes);
+      }
       std::memcpy(p_.q.scales + at * scale_bytes, stored + b * scale_bytes, run * scale_bytes);
     }
   }
@@ -250,13 +258,13 @@ class TileQuantizer {
   const ScaleChooser chooser_;
   const Encoder encoder_;
 
-  Tile tile_;
+  Tile tile_ = {};
   ReadAhead upcoming_;
   int64_t blocks_, count_;  // Per row, and in all.
   const float* x_;
   float *values_, *work_, *tensor_scale_, *factors_, *errors_, *least_;
   int32_t *largest_, *scales_, *tried_;
-  uint8_t *stored_, *codes_, *packed_;
+  uint8_t *stored_, *codes_, *staged_, *packed_;
 };
 
 }  // namespace

@@ -35,6 +35,9 @@ void RegisterTile(const float* w, int64_t w_stride, const float* x, int64_t dept
   }
   const auto steps = [&](int count) __attribute__((always_inline)) {
     MX_UNROLL for (int k = 0; k < count; ++k) {
+      if (kWide && kLayout == kAcross) {
+        Prefetch(w, ((k + 16) * kAcrossStride + kGemmRows - 1) * sizeof(float));
+      }
       F lanes[kVectors];
       MX_UNROLL for (int v = 0; v < kVectors; ++v) {
         if (kWide && kVectors == 2) Prefetch(x, 1024 + (k * kWidth + v * kLanes) * sizeof(float));
@@ -109,7 +112,7 @@ inline auto Copier(const Matrix& w, int64_t row, int64_t k, int64_t next_row, in
   return [=](int64_t r, int64_t chunk, int64_t place) __attribute__((always_inline)) {
     const float* values = from + r * stride + chunk * kChunk;
     MX_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
-      if (i % 16 == 0) Prefetch(values, (ahead + i) * sizeof(float));
+      if (i % 16 == 0) Prefetch<kWide ? 2 : 3>(values, (ahead + i) * sizeof(float));
       Store(to + r * kAlongStride + place * kChunk + i, Load<F>(values + i));
     }
   };

@@ -29,14 +29,14 @@ Tiling::Tiling(const Packed& q, int64_t inner, int64_t block_rows, int64_t plane
   tiles_per_task_ = CeilDiv(inner == 1 ? kTaskSize : 8 * kTaskSize, tile_rows_ * tile_width_);
 }
 
-Tile Tiling::At(int64_t index) const {
-  const int64_t column = index % tiles_across_ * tile_width_, band = index / tiles_across_;
-  const int64_t row = band % tiles_down_ * tile_rows_;
-  return {band / tiles_down_ * plane_rows_ + row, Min(tile_rows_, plane_rows_ - row), column,
+Tile Tiling::At(int64_t plane, int64_t down, int64_t across) const {
+  const int64_t row = down * tile_rows_, column = across * tile_width_;
+  return {plane * plane_rows_ + row, Min(tile_rows_, plane_rows_ - row), column,
           Min(tile_width_, padded_ - column), Min(tile_width_, length_ - column)};
 }
 
 int64_t Tiling::DenseOffset(const Tile& tile) const {
+  if (inner_ == 1) return tile.row * length_ + tile.column;
   return (tile.row / inner_ * length_ + tile.column) * inner_ + tile.row % inner_;
 }
 
