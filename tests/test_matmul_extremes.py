@@ -90,6 +90,17 @@ def test_a_nan_block_spoils_only_its_own_outputs(backend, left, right, rows):
     assert_same_non_finite(x @ w, x, w)
 
 
+@pytest.mark.parametrize("format", [mx.mxfp4, mx.mxfp6_e2m3], ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 16])
+def test_a_nan_weight_changes_no_bit_of_the_other_outputs(backend, format, rows):
+    x, w = cases.normal((rows, 256)), cases.normal((8, 256), seed=1)
+    spoiled = w.copy()
+    spoiled[[0, 5, 2, 6], 7] = np.nan
+    expected = np.array(x @ packed(w, format).T)
+    expected[:, [0, 5, 2, 6]] = np.nan
+    np.testing.assert_array_equal(x @ packed(spoiled, format).T, expected)
+
+
 @few_and_many_rows
 @pytest.mark.parametrize(
     "element", sweep(["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"], always=["e5m2"])

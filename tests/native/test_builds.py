@@ -89,7 +89,7 @@ def test_the_largest_magnitude_ignores_what_is_not_finite(driver, size):
     assert_same_bits(driver.largest(x), np.abs(x[np.isfinite(x)]).max())
 
 
-@pytest.mark.parametrize("format", cases.FORMATS, ids=str)
+@pytest.mark.parametrize("format", [*cases.FORMATS, mx.Format("e2m3", 16)], ids=str)
 def test_every_matmul_kernel_matches_float64(driver, format):
     shapes = [
         (1, 67, 1100),

@@ -137,7 +137,7 @@ class Gemv {
           pair.scale_codes[i] = q.scales + row * row_scale_bytes;
           pair.scales[i] = scales + i * stride + r * row_granules;
         }
-        bool finite = true;
+        bool finite[2] = {true, true};
         for (int64_t m = 0; m < rows_; m += group_) {
           float sums[2][kGroup];
           kernels_[Min<int64_t>(rows_ - m, 3) - 1](pair, fast_x_ + m * depth_, depth_, table_,
@@ -147,11 +147,13 @@ class Gemv {
             const double factor =
                 factor_ * (q.tensor_scale ? q.tensor_scale[w_.stored_row(row)] : 1);
             for (int64_t j = 0; j < Min(group_, rows_ - m); ++j) {
-              finite &= std::isfinite(p_.at(row, m + j) = sums[i][j] * factor);
+              finite[i] &= std::isfinite(p_.at(row, m + j) = sums[i][j] * factor);
             }
           }
         }
-        if (!finite) ExactPair(starts[0] + done + r, starts[1] + done + r);
+        // A finite row keeps its result, so that it does not depend on the row it is paired with.
+        if (finite[0] && finite[1]) continue;
+        ExactPair(starts[finite[0] ? 1 : 0] + done + r, starts[finite[1] ? 0 : 1] + done + r);
       }
     }
   }

@@ -165,7 +165,7 @@ inline void Mxfp4Kernel(const Pair& w, const float* x, int64_t depth, const void
 }
 #endif
 
-// The same for two runs of floats, which zeros follow up to a whole chunk.
+// Like a PairKernel, for two runs of floats, which zeros follow up to a whole chunk.
 template <int kRows>
 void FloatKernel(const float* const* w, const float* x, int64_t depth, int64_t count,
                  float (*sums)[kGroup]) {

@@ -23,7 +23,7 @@ constexpr int kTurnRows = kWide ? 3 : kGemmRows;
 // sums[kGemmRows][kVectors * kLanes] (+)= w * x[depth][kVectors * kLanes].
 // Unless null, prepare(row, chunk, place) is called for each chunk of `w` while the one before is
 // in use. Its work then takes execution units, or waits for memory, alongside the multiplications.
-// A chunk's place in `w` is its number and `places`: 1 takes turns with two, and -1 keeps all.
+// A chunk's place in `w` is `chunk & places`: with 1, two places take turns; -1 keeps every chunk.
 template <int kVectors, Layout kLayout, class Prepare>
 void RegisterTile(const float* w, int64_t w_stride, const float* x, int64_t depth, float* sums,
                   int64_t stride, bool first, Prepare prepare, int64_t places) {
