@@ -8,6 +8,7 @@
 #include <memory>
 #include <new>
 #include <thread>
+#include <vector>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -75,6 +76,19 @@ void ParallelFor(const Executor& executor, int64_t count,
   job->Work();
   while (job->done.load() < count) std::this_thread::yield();
   if (job->out_of_memory) throw std::bad_alloc();
+}
+
+void ParallelForApart(const Executor& executor, int64_t count,
+                      const std::function<void(int64_t)>& task) {
+  const int64_t runs = std::min(executor.threads, count);
+  std::vector<std::atomic<int64_t>> next(runs);
+  for (int64_t run = 0; run < runs; ++run) next[run] = count * run / runs;
+  ParallelFor(executor, runs, [&](int64_t own) {
+    for (int64_t turn = 0; turn < runs; ++turn) {
+      const int64_t run = (own + turn) % runs, end = count * (run + 1) / runs;
+      for (int64_t i; next[run] < end && (i = next[run]++) < end;) task(i);
+    }
+  });
 }
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {

@@ -17,6 +17,11 @@ struct Executor {
 // deadlock it. A single task skips the pool. Throws std::bad_alloc if a task did.
 void ParallelFor(const Executor& executor, int64_t count, const std::function<void(int64_t)>& task);
 
+// The same, with each thread on a run of tasks of its own until it can help the others. It is for
+// tasks that fill a fresh buffer in order: threads that touch one huge page together each clear it.
+void ParallelForApart(const Executor& executor, int64_t count,
+                      const std::function<void(int64_t)>& task);
+
 // A large fresh buffer costs more in page faults than in arithmetic; huge pages cut that.
 void AdviseHugePages(void* data, size_t bytes);
 

@@ -99,8 +99,9 @@ void CastRange(const CastProblem& p, int64_t first, int64_t last) {
 }  // namespace
 
 void Cast(const CastProblem& p, const Executor& executor) {
-  ParallelFor(executor, CeilDiv(p.count, kTask),
-              [&](int64_t task) { CastRange(p, task * kTask, Min(p.count, (task + 1) * kTask)); });
+  ParallelForApart(executor, CeilDiv(p.count, kTask), [&](int64_t task) {
+    CastRange(p, task * kTask, Min(p.count, (task + 1) * kTask));
+  });
 }
 
 }  // namespace mx::MX_ISA

@@ -8,7 +8,7 @@ namespace mx::MX_ISA {
 void Dequantize(const DequantizeProblem& p, const Executor& executor) {
   const Tiling tiling(p.q, p.inner, 1, p.inner == 1 ? p.q.rows : p.inner);
   const PackedReader reader(p.q.format);
-  ParallelFor(executor, tiling.tasks(), [&](int64_t task) {
+  ParallelForApart(executor, tiling.tasks(), [&](int64_t task) {
     thread_local Scratch scratch;
     float* values = scratch.Get<float>(tiling.capacity());
     tiling.ForEachTile(task, [&](const Tile& tile) {

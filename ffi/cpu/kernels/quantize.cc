@@ -275,7 +275,7 @@ void Quantize(const QuantizeProblem& p, const Executor& executor) {
   const Tiling tiling(p.q, p.inner, p.block_rows, p.block_rows > 1 ? p.plane_rows : free_rows);
   const PackedReader reader(p.q.format);
   WithConstant<8, 16, 32>(Granule(p.q.format), [&](auto granule) {
-    ParallelFor(executor, tiling.tasks(), [&](int64_t task) {
+    ParallelForApart(executor, tiling.tasks(), [&](int64_t task) {
       TileQuantizer<decltype(granule)::value> quantizer(p, tiling, reader);
       tiling.ForEachTile(task, [&](const Tile& tile) { quantizer.Run(tile); });
     });

@@ -228,7 +228,8 @@ bool QuantizeColumns(const QuantizeProblem& p, const Executor& executor) {
       });
     });
   });
-  ParallelFor(executor, CeilDiv(strips, per_task), [&](int64_t task) {
+  // Strips that lie side by side share the pages of a dense result, but not of a packed one.
+  (p.fake ? ParallelForApart : ParallelFor)(executor, CeilDiv(strips, per_task), [&](int64_t task) {
     for (int64_t i = task * per_task; i < Min(strips, (task + 1) * per_task); ++i) {
       const int64_t column = i % across * kTileColumns, block = i / across % down * task_blocks;
       run(p, i / across / down, column, Min(kTileColumns, p.inner - column), block,
