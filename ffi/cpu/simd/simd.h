@@ -12,8 +12,8 @@
 //                               the instruction set's own. After two such steps on a, b, c and d:
 //   InOrder(bytes)              the lanes of a, then those of b, c and d
 //   Interleaved(bytes)          in each 32-bit lane, that lane of a, b, c and d
-//   StoreCodes<bits>(bytes, p)  a quad of codes, packed; for 6 bits alone, it may write 8 bytes
-//   more TransposeBlock              a square of kTransposeEdge floats
+//   StoreCodes<bits>(bytes, p)  a quad of codes, packed; 6-bit ones may write 8 bytes more
+//   TransposeBlock              a square of kTransposeEdge floats
 // With MX_HAS_SHUFFLE:
 //   TopAligned<bits, n>(p, i)   vector i of a chunk's codes, each at the top of a 16-bit lane
 //                               above unspecified bits, then shifted down by n with its sign; it
