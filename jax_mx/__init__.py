@@ -2,44 +2,37 @@
 
 import typing as _typing
 
-from jax_mx import (
-    lowering_rules,  # noqa: F401  (registers the lowerings on the primitives)
-    ops,
-)
-from jax_mx.array import MXArray, dequantize, partition_specs, quantize, scaled_matmul
+# Besides `ops`, these add methods, lowerings and serializers to what lies below them.
+from jax_mx import array_methods, lowering_rules, ops, serialization  # noqa: F401
+from jax_mx.array import MXArray, RotatedArray, partition_specs
 from jax_mx.backend import use_backend
 from jax_mx.checkpoints import CheckpointError, load, save
 from jax_mx.formats import FORMATS as _FORMATS
 from jax_mx.formats import Format
 from jax_mx.lowering_rules.explain import explain
+from jax_mx.methods.gptq import gptq
 from jax_mx.metrics import ErrorMetrics, error_metrics
-from jax_mx.models import (
-    RotatedArray,
-    Rule,
-    TreeReport,
-    gather_hessians,
-    gptq,
-    quantize_tree,
-    quantized,
-)
+from jax_mx.models import TreeReport, gather_hessians, quantize_tree, quantized
+from jax_mx.primitives.dequantize import dequantize
+from jax_mx.primitives.hadamard import hadamard
 from jax_mx.primitives.pack import pack, unpack
-from jax_mx.primitives.quantize import fake_quantize
+from jax_mx.primitives.quantize import fake_quantize, quantize
 from jax_mx.primitives.saturating_cast import saturating_cast
 from jax_mx.primitives.scaling_extf import scaling_extf
 from jax_mx.primitives.scaling_truncf import scaling_truncf
 from jax_mx.primitives.tangents import GradientWarning
 from jax_mx.primitives.to_e8m0 import to_e8m0
-from jax_mx.training import (
-    Hadamard,
-    Product,
-    Quantizer,
-    Recipe,
+from jax_mx.products import (
     dot_general,
+    dots_saveable,
+    dots_with_no_batch_dims_saveable,
     einsum,
     grouped_matmul,
-    hadamard,
-    recipes,
+    scaled_matmul,
 )
+from jax_mx.recipe import Hadamard, Product, Quantizer, Recipe
+from jax_mx.selection import Rule
+from jax_mx.training import recipes
 
 # The named formats are listed in formats.py alone. Type checkers read them from there.
 if _typing.TYPE_CHECKING:
@@ -63,6 +56,8 @@ __all__ = [
     "TreeReport",
     "dequantize",
     "dot_general",
+    "dots_saveable",
+    "dots_with_no_batch_dims_saveable",
     "einsum",
     "error_metrics",
     "explain",

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.interpreters import batching, mlir
+
+
+def jit_of_primitive(function: Any, name: str) -> Callable[..., Any]:
+    """Jit a primitive's eager rule. `debug_nans` then names it, and does not look inside."""
+    function.__name__ = function.__qualname__ = name
+    function._apply_primitive = True
+    return jax.jit(function)
 
 
 def varying_axes(x: Any) -> frozenset[Any]:
     """The `shard_map` axes over which `x` varies."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def cotangent_type(aval: Any) -> Any:
+    """Like `aval`, but unreduced over the mesh axes over which that is reduced."""
+    return aval.to_ct_aval()
 
 
 def batch_mesh_axis(axis_data: Any) -> Any:
@@ -27,12 +42,38 @@ def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def is_device_local(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the operands are whole on one device: no mesh, or a fully manual `shard_map`."""
+def mesh_axes(ctx: mlir.LoweringRuleContext) -> tuple[int, dict[Any, int], frozenset[Any]]:
+    """The number of devices; inside a `shard_map`, also its mesh's shape and its manual axes."""
     context: Any = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
-        return set(context.manual_axes) == set(context.mesh.axis_names)
-    return context.num_devices == 1
+        return context.mesh.size, dict(context.mesh.shape), frozenset(context.manual_axes)
+    return context.num_devices, {}, frozenset()
+
+
+def is_device_local(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the operands are whole on one device: no mesh, or a fully manual `shard_map`."""
+    count, shape, manual = mesh_axes(ctx)
+    return manual == set(shape) if shape else count == 1
+
+
+def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """A context in which `custom_partitioning` lowers.
+
+    JAX lists the devices only for a jaxpr that shows that primitive, and such a jaxpr cannot be
+    exported. The lowering just counts them, so any will do.
+    """
+    count = mesh_axes(ctx)[0]
+    context = mlir.ShardingContext(count, (jax.devices()[0],) * count)
+    return dataclasses.replace(ctx, module_context=ctx.module_context.replace(axis_context=context))
+
+
+def tile_indices(x: Any) -> np.ndarray | None:
+    """`[axis, device]`: the part of each axis that XLA gave each device. None if all have all."""
+    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
+    if not sharding.is_tiled():
+        return None
+    places = np.argsort(sharding.tile_assignment_devices())
+    return np.array(np.unravel_index(places, sharding.tile_assignment_dimensions())[: x.ndim])
 
 
 def closed_body(jaxpr: Any) -> tuple[Any, Any]:

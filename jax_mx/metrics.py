@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_mx.array import MXArray, dequantize, quantize
+from jax_mx import checks
+from jax_mx.array import MXArray
 from jax_mx.formats import Format, as_format
-from jax_mx.primitives import checks
+from jax_mx.primitives.dequantize import dequantize
 from jax_mx.primitives.pack import pack
+from jax_mx.primitives.quantize import quantize
 
 
 class ErrorMetrics(NamedTuple):
@@ -44,7 +46,7 @@ def _row_sums(
     x: jax.Array, format: Format, axis: int, scale_rule: str | None
 ) -> tuple[jax.Array, ...]:
     q = quantize(x, format, axis=axis, scale_rule=scale_rule)
-    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    x = x.astype(checks.work_dtype(x.dtype))
     y, ceiling = dequantize(q, x.dtype), dequantize(_ceiling(q), x.dtype)
     # A power of two that keeps the squares in range and changes no ratio.
     gain = jnp.ldexp(x.dtype.type(1), jnp.clip(-jnp.frexp(jnp.abs(x).max())[1], -120, 120))

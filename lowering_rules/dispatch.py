@@ -1,20 +1,23 @@
-"""The choice, at lowering time, between a platform's kernel and the portable lowering."""
+"""The choice, at lowering time, among a platform's candidates and the portable lowering."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_mx import compat
-from jax_mx.lowering_rules import mesh
+from jax_mx.lowering_rules.mesh import auto, explicit
+from jax_mx.primitives import base
+from jax_mx.primitives.sharding import mesh_of
+from jax_mx.products import passes
 
 # Traced in place of a primitive, with its operands and parameters.
 Implementation = Callable[..., Any]
@@ -36,99 +39,99 @@ class Declined:
     warn: bool = False
 
 
-# Called with the operands' types, as one device sees them, and the primitive's parameters.
-Selector = Callable[..., Kernel | Declined]
+# Called with the operands' types and the primitive's parameters. None passes without comment.
+Selector = Callable[..., Kernel | Declined | None]
+
+
+class Candidate(NamedTuple):
+    """A family of kernels."""
+
+    selectors: Mapping[Primitive, Selector]
+    opaque: bool
+    """Whether XLA cannot see into them, so that it can neither partition nor export them."""
+
+
 # Told of each choice: the primitive, its operands' types, and the outcome.
 Observer = Callable[[Primitive, Sequence[Any], Kernel | Declined], None]
 
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
-_portable: dict[Primitive, Implementation] = {}
-_vendor: dict[Primitive, Selector] = {}
-_with_kernels: set[Primitive] = set()
 
-
-def register_portable(primitive: Primitive, implementation: Implementation) -> None:
-    """Define a primitive's result, and its lowering wherever no kernel applies."""
-    _portable[primitive] = implementation
-    mlir.register_lowering(primitive, functools.partial(_lower, primitive, None))
-
-
-def register_kernel(primitive: Primitive, platform: str, select: Selector) -> None:
-    _with_kernels.add(primitive)
-    mlir.register_lowering(primitive, functools.partial(_lower, primitive, select), platform)
-
-
-def register_vendor(primitive: Primitive, select: Selector) -> None:
-    """Give the "xla" backend a lowering made of ordinary JAX operations, for every platform."""
-    _vendor[primitive] = select
+def install(
+    portable: Mapping[Primitive, Implementation],
+    platforms: Mapping[str | None, Sequence[Candidate]],
+) -> None:
+    """Give every primitive its candidates, and the portable lowering, which defines its result."""
+    with_kernels = {p for listed in platforms.values() for each in listed for p in each.selectors}
+    for primitive in base.SPLITS:
+        for platform, listed in platforms.items():
+            own = [each for each in listed if primitive in each.selectors]
+            candidates = own if primitive in with_kernels else None
+            rule = functools.partial(_lower, primitive, portable[primitive], candidates)
+            mlir.register_lowering(primitive, rule, platform)
 
 
 def _lower(
     primitive: Primitive,
-    select: Selector | None,
+    portable: Implementation,
+    candidates: Sequence[Candidate] | None,
     ctx: mlir.LoweringRuleContext,
     *args: Any,
     **params: Any,
 ) -> Any:
-    run = mesh.per_shard(primitive, ctx.avals_in, ctx.avals_out, params)
-    if run is None:
-        choice = _choose(primitive, select, ctx, params)
-        if (observe := observer.get()) is not None:
-            observe(primitive, ctx.avals_in, choice)
-        if isinstance(choice, Declined) and choice.warn:
-            _warn_once(choice.reason)
-        run = choice.run if isinstance(choice, Kernel) else _portable[primitive]
+    """Each branch but the last binds primitives again, on operands that are nearer to a kernel."""
     # A user's stricter promotion rules are meant for the user's code.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        if params.get("recipe") is not None:
+            run = base.on_leaves(passes.expand)
+        elif mesh_of(ctx.avals_out).explicit_axes:
+            run = explicit.per_shard(primitive, ctx, params)
+        else:
+            outcome, opaque = _choose(primitive, candidates, ctx, params)
+            if (observe := observer.get()) is not None:
+                observe(primitive, ctx.avals_in, outcome)
+            if isinstance(outcome, Declined) and outcome.warn:
+                _warn_once(outcome.reason)
+            if isinstance(outcome, Kernel) and opaque and not compat.is_device_local(ctx):
+                run = auto.per_shard(primitive, ctx, params, outcome.name)
+                ctx = compat.with_devices(ctx)
+            else:
+                run = base.on_leaves(outcome.run if isinstance(outcome, Kernel) else portable)
         return mlir.lower_fun(run, primitive.multiple_results)(ctx, *args, **params)
 
 
 def _choose(
     primitive: Primitive,
-    select: Selector | None,
+    candidates: Sequence[Candidate] | None,
     ctx: mlir.LoweringRuleContext,
     params: dict[str, Any],
-) -> Kernel | Declined:
-    if primitive not in _with_kernels:
-        return Declined("XLA fuses this operation, so it has no kernel on any platform")
-    backend = params["backend"].name
+) -> tuple[Kernel | Declined, bool]:
+    """The outcome, and whether it is an opaque kernel."""
+    if candidates is None:
+        return Declined("it has no kernel on any platform"), False
+    backend, avals = params["backend"].name, list[Any](ctx.avals_in)
     if backend == "portable":
-        return Declined("the 'portable' backend was asked for")
-    avals: Any = ctx.avals_in
+        return Declined("the 'portable' backend was asked for"), False
     if any(0 in x.shape for x in avals):
-        return Declined("an operand is empty")
-    if backend == "xla" and primitive in _vendor:
-        vendor = _vendor[primitive](*ctx.avals_in, **params)
-        if isinstance(vendor, Kernel):
-            return vendor
-        choice = _platform_kernel(select, ctx, params)
-        if isinstance(choice, Kernel):
-            return choice
-        return Declined(f"{vendor.reason}, and {choice.reason}", choice.warn)
-    choice = _platform_kernel(select, ctx, params)
-    if isinstance(choice, Declined) and backend == "kernel":
+        return Declined("an operand is empty"), False
+    refusals = []
+    for candidate in candidates:
+        if candidate.opaque and compat.is_for_export(ctx):
+            outcome: Any = Declined("an exported program cannot depend on this library's kernels")
+        else:
+            outcome = base.on_leaves(candidate.selectors[primitive])(*avals, **params)
+        if isinstance(outcome, Kernel):
+            return outcome, candidate.opaque
+        refusals += [outcome] if outcome else []
+    if not any(candidate.opaque for candidate in candidates):
+        refusals.append(Declined("this platform has no kernel for it"))
+    reason = ", and ".join(refusal.reason for refusal in refusals)
+    if backend == "kernel":
         raise ValueError(
-            f"{primitive.name.removeprefix('mx_')}: the 'kernel' backend was asked for, but "
-            f"{choice.reason}. The 'auto' backend lowers this to StableHLO."
+            f"{base.name_of(primitive)}: the 'kernel' backend was asked for, but {reason}. "
+            "The 'auto' backend lowers this to StableHLO."
         )
-    return choice
-
-
-def _platform_kernel(
-    select: Selector | None, ctx: mlir.LoweringRuleContext, params: dict[str, Any]
-) -> Kernel | Declined:
-    if select is None:
-        return Declined("this platform has no kernel for it")
-    if compat.is_for_export(ctx):
-        return Declined("an exported program cannot depend on this library's kernels")
-    if not compat.is_device_local(ctx):
-        return Declined(
-            "XLA cannot partition a kernel over Auto mesh axes; use Explicit axes, or "
-            "call it inside jax.shard_map",
-            warn=True,
-        )
-    return select(*ctx.avals_in, **params)
+    return Declined(reason, any(refusal.warn for refusal in refusals)), False
 
 
 @functools.cache

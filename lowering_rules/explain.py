@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 from jax_mx.lowering_rules import dispatch
 from jax_mx.lowering_rules.dispatch import Declined, Kernel
+from jax_mx.primitives.base import name_of
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -61,7 +62,8 @@ def explain(
 
     The result is a tuple in program order, which prints one entry to a line. An entry has the
     `primitive`'s name, the types of its `operands`, and either the name of its `kernel` or the
-    `reason` that it has none. Identical uses of a primitive may appear only once.
+    `reason` that it has none. Identical uses of a primitive may appear only once. On Auto mesh
+    axes, which XLA divides later, an entry is for the whole operands.
 
     >>> with mx.use_backend("portable"):
     ...     mx.explain(mx.quantize, jnp.ones((4, 64)), mx.mxfp4)
@@ -88,7 +90,7 @@ def explain(
 
     def record(primitive: Primitive, avals: Sequence[Any], outcome: Kernel | Declined) -> None:
         operands = tuple(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in avals)
-        choices.append(Choice(primitive.name.removeprefix("mx_"), operands, outcome))
+        choices.append(Choice(name_of(primitive), operands, outcome))
 
     traced = jax.jit(call).trace(arrays)
     token = dispatch.observer.set(record)

@@ -100,6 +100,11 @@ void Quantize(Call& call) {
   p.q = ParsePacked(ParseFormat(call.List("format")), axis.rows, axis.length,
                     fake ? nullptr : &call.results, call.args);
   p.rule = static_cast<ScaleRule>(call.Integer("rule", 0, static_cast<int>(ScaleRule::kNearest)));
+  if (call.Flag("given")) {
+    const DataType type = p.q.format.scale == ScaleType::kF32 ? DataType::F32 : DataType::U8;
+    const int64_t count = p.q.rows * p.q.row_blocks;
+    p.given = static_cast<uint8_t*>(Exactly(call.args.Next(), type, count, "the given scales"));
+  }
   p.plane_rows = axis.last_other;
   p.block_rows = std::min(call.Integer("block_rows", 1, INT64_MAX), p.plane_rows);
   p.noise = ParseNoise(call.List("counter"), Count(x), call.args);

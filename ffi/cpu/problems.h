@@ -122,6 +122,7 @@ struct QuantizeProblem {
   int64_t inner;
   Packed q;  // With `fake`, its data and scales are null.
   ScaleRule rule;
+  const uint8_t* given;  // If not null, the stored scales to use, laid out like those of `q`.
   // Each run of `plane_rows` rows is cut into groups of `block_rows` that share their scales.
   int64_t block_rows, plane_rows;
   Noise noise;  // Counts positions in the order [outer, inner, length].

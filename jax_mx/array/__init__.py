@@ -1,23 +1,34 @@
-"""`MXArray` and the functions on it."""
+"""Packed arrays as plain data: the one description of a packed operand, for every layer above."""
 
-from jax_mx.array.functions import (
-    HoldsMXArray,
-    dequantize,
+from jax_mx.array.mxarray import (
+    MXArray,
+    Operand,
+    as_operand,
+    checked,
+    extents,
+    from_stored,
+    leaves_of,
+    length_of,
+    map_leaves,
     partition_specs,
-    quantize,
-    scaled_matmul,
+    rows_of,
+    to_stored,
 )
-from jax_mx.array.mxarray import MXArray, as_stored, from_moved, leaves_of, packing_of
+from jax_mx.array.rotated import RotatedArray, is_packed
 
 __all__ = [
-    "HoldsMXArray",
     "MXArray",
-    "as_stored",
-    "dequantize",
-    "from_moved",
+    "Operand",
+    "RotatedArray",
+    "as_operand",
+    "checked",
+    "extents",
+    "from_stored",
+    "is_packed",
     "leaves_of",
-    "packing_of",
+    "length_of",
+    "map_leaves",
     "partition_specs",
-    "quantize",
-    "scaled_matmul",
+    "rows_of",
+    "to_stored",
 ]

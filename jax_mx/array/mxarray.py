@@ -1,28 +1,32 @@
-"""The `MXArray` class, and the checked views of it that the rest of the library reads."""
+"""`MXArray`: its leaves, the invariants between them, and the axes that they store."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_mx import checks
 from jax_mx.array.refusals import with_refusals
+from jax_mx.array.scales import per_row, stored_bits
 from jax_mx.formats import Format, as_format
-from jax_mx.moves import indexing, shaping
-from jax_mx.moves.stored import Stored
-from jax_mx.primitives import checks
-from jax_mx.primitives.matmul_shapes import Factor, matmul
-from jax_mx.primitives.packing import Leaves, Packing, check_leaves, from_stored
-from jax_mx.primitives.tangents import stored_bits
-from jax_mx.primitives.tensor_scale import per_row
+
+Entry = TypeVar("Entry")
 
 _STATIC = {"static": True}
+_LEAVES = ("data", "scales", "tensor_scale", "carrier")
+_STORED_AXES = (
+    "Every leaf of an MXArray stores the block axis last, so in_axes, scan and a PartitionSpec "
+    "address stored axes, which match the array's own only before the block axis. "
+    "mx.partition_specs translates a spec."
+)
 
 
 @with_refusals
@@ -102,16 +106,15 @@ class MXArray:
         if tensor_scale is not None or format.has_tensor_scale:
             given = 1.0 if tensor_scale is None else tensor_scale
             tensor_scale = per_row(operation, given, format, data.shape[:-1])
-        leaves = Leaves(data, scales, tensor_scale, None)
-        length = check_leaves(operation, leaves, format, axis, length).length
         dtype = checks.wide_dtype(operation, "dtype", dtype)
-        return cls(*leaves, format, dtype, axis, length if length % format.block_size else None)
+        q = checked(operation, cls(data, scales, tensor_scale, None, format, dtype, axis, length))
+        return map_leaves(q, lambda _, leaf: leaf, length=length_of(q))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values, without padding."""
-        length = packing_of("MXArray.shape", self).length
-        return from_stored((*self.data.shape[:-1], length), self.axis)
+        checked("MXArray.shape", self)
+        return from_stored((*rows_of(self), length_of(self)), self.axis)
 
     @property
     def ndim(self) -> int:
@@ -128,84 +131,35 @@ class MXArray:
         """The size of all leaves, in bytes."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
-    @property
-    def T(self) -> MXArray:
-        """The axes reversed. For a matrix this moves no data."""
-        return self.transpose()
-
-    @property
-    def mT(self) -> MXArray:
-        """The last two axes swapped. If one is the block axis this moves no data."""
-        if self.ndim < 2:
-            raise ValueError(f"MXArray.mT: needs at least two axes, got shape {self.shape}.")
-        return self.transpose(*range(self.ndim - 2), -1, -2)
-
-    def transpose(self, *axes: Any) -> MXArray:
-        """Permute the axes, or reverse them. If only the block axis changes place, no data moves.
-
-        >>> mx.quantize(jnp.ones((2, 3, 32)), mx.mxfp4).transpose(2, 0, 1)
-        MXArray(float32[32,2,3], mxfp4, axis=-3)
-        """
-        x = as_stored("MXArray.transpose", self)
-        order = axes[0] if len(axes) == 1 else axes or None
-        order = range(x.ndim)[::-1] if order is None else order
-        return from_moved(shaping.transpose("MXArray.transpose", x, order))
-
-    def reshape(self, *shape: Any) -> MXArray:
-        """Reshape in row-major order, keeping every block whole.
-
-        The block axis may stay, or be split or merged with the axes before it in whole blocks.
-
-        >>> mx.quantize(jnp.ones((5, 128)), mx.mxfp4).reshape(5, -1, 64)
-        MXArray(float32[5,2,64], mxfp4, axis=-1)
-        """
-        x = as_stored("MXArray.reshape", self)
-        sizes = shape[0] if len(shape) == 1 else shape
-        return from_moved(shaping.reshape("MXArray.reshape", x, sizes))
-
-    def __getitem__(self, index: Any) -> MXArray:
-        """Index as a JAX array does. The block axis takes only slices of whole blocks.
-
-        >>> mx.quantize(jnp.ones((100, 64)), mx.mxfp4)[jnp.array([7, 7, 2]), 32:]
-        MXArray(float32[3,32], mxfp4, axis=-1)
-        """
-        return from_moved(indexing.read("MXArray[...]", as_stored("MXArray[...]", self), index))
-
-    @property
-    def at(self) -> _At:
-        """`q.at[index].set(values)` is a copy of `q` with another `MXArray` written at `index`.
-
-        `q.at[index].get(out_sharding=...)` is `q[index]` with the given sharding. An index is
-        as for a JAX array, but the block axis takes only static slices of whole blocks.
-
-        >>> q = mx.ops.zeros((2, 3), mx.mxfp4).at[1].set(mx.quantize(jnp.ones(3), mx.mxfp4))
-        >>> mx.dequantize(q).tolist()
-        [[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]
-        """
-        return _At(self)
-
     def __len__(self) -> int:
         return self.shape[0]
-
-    def __iter__(self) -> Iterator[MXArray]:
-        # Indices are clamped, so Python's fallback on __getitem__ would never stop.
-        return (self[i] for i in range(len(self)))
-
-    def __matmul__(self, other: MXArray | ArrayLike) -> jax.Array:
-        return matmul(as_factor("a", self), as_factor("b", other), None, None)
-
-    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        return matmul(as_factor("a", other), as_factor("b", self), None, None)
 
     def __repr__(self) -> str:
         try:
             shape = ",".join(map(str, self.shape))
         except (TypeError, ValueError):  # JAX also fills the leaves with specs, axes and markers.
-            leaves = leaves_of(self)._asdict().items()
-            shown = ", ".join(f"{name}={_brief(x)}" for name, x in leaves if x is not None)
+            shown = ", ".join(f"{name}={_brief(x)}" for name, x in leaves_of(self).items())
             return f"MXArray({shown or 'no leaves'}, {self.format}, axis={self.axis})"
         flag = "" if self.carrier is None else ", straight_through=True"
         return f"MXArray({self.dtype}[{shape}], {self.format}, axis={self.axis}{flag})"
+
+    if TYPE_CHECKING:  # These need the moves and the product, so `array_methods.py` adds them.
+
+        @property
+        def T(self) -> MXArray: ...
+        @property
+        def mT(self) -> MXArray: ...
+        @property
+        def at(self) -> Any: ...
+        def transpose(self, *axes: Any) -> MXArray: ...
+        def reshape(self, *shape: Any) -> MXArray: ...
+        def __getitem__(self, index: Any) -> MXArray: ...
+        def __iter__(self) -> Iterator[MXArray]: ...
+        def __matmul__(self, other: MXArray | ArrayLike) -> jax.Array: ...
+        def __rmatmul__(self, other: ArrayLike) -> jax.Array: ...
+
+
+Operand: TypeAlias = MXArray | jax.Array
 
 
 def _brief(leaf: Any) -> str:
@@ -215,68 +169,131 @@ def _brief(leaf: Any) -> str:
     return f"{dtype}[{','.join(map(str, leaf.shape))}]"
 
 
-@dataclasses.dataclass(frozen=True)
-class _At:
-    """What `q.at` and `q.at[index]` return."""
+def to_stored(per_axis: Sequence[Entry], axis: int) -> tuple[Entry, ...]:
+    """Reorder a shape, or any list with an entry per axis, so that the block axis is last."""
+    items = list(per_axis)
+    items.append(items.pop(axis))
+    return tuple(items)
 
-    array: MXArray
-    index: Any = ...
 
-    def __getitem__(self, index: Any) -> _At:
-        return _At(self.array, index)
+def from_stored(per_axis: Sequence[Entry], axis: int) -> tuple[Entry, ...]:
+    """Undo `to_stored`."""
+    items = list(per_axis[:-1])
+    items.insert(axis % len(per_axis), per_axis[-1])
+    return tuple(items)
 
-    def get(self, *, out_sharding: Any = None) -> MXArray:
-        """Read `q[index]`. `out_sharding` is a `jax.P` or NamedSharding over the result's shape."""
-        operation = "MXArray.at[...].get"
-        x = as_stored(operation, self.array)
-        return from_moved(indexing.read(operation, x, self.index, out_sharding))
 
-    def set(self, values: MXArray, *, mode: Any = None, unique_indices: bool = False) -> MXArray:
-        """Write `values`, of the same format. The options are those of a JAX array's `set`."""
-        operation = "MXArray.at[...].set"
-        x, update = as_stored(operation, self.array), as_stored(operation, values)
-        return from_moved(indexing.write(operation, x, self.index, update, mode, unique_indices))
+def leaves_of(q: MXArray) -> dict[str, Any]:
+    """The leaves that are present, by name."""
+    return {name: leaf for name in _LEAVES if (leaf := getattr(q, name)) is not None}
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"MXArray.at[...] has `get` and `set` but no `{name}`. Arithmetic would "
-            "round again, so do it on mx.dequantize(q[index]) and quantize the result."
+
+def rows_of(q: MXArray) -> tuple[int, ...]:
+    """The shape without the block axis."""
+    return tuple(q.data.shape[:-1])
+
+
+def length_of(q: MXArray) -> int:
+    """The size of the block axis, ragged or not."""
+    return q.scales.shape[-1] * q.format.block_size if q.length is None else q.length
+
+
+def extents(format: Format, length: int) -> dict[str, Any]:
+    """The size of each leaf's last axis for `length` values. The tensor scale has no such axis."""
+    blocks = format.blocks(length)
+    return dict(zip(_LEAVES, (blocks * format.block_bytes, blocks, None, length), strict=True))
+
+
+def map_leaves(q: MXArray, move: Callable[[str, Any], Any], **changes: Any) -> MXArray:
+    """`q` with each leaf replaced by `move(name, leaf)`, unless `changes` gives that field."""
+    if "length" in changes and changes["length"] % q.format.block_size == 0:
+        changes["length"] = None
+    leaves = {name: move(name, x) for name, x in leaves_of(q).items() if name not in changes}
+    return dataclasses.replace(q, **leaves, **changes)
+
+
+def as_operand(operation: str, name: str, x: Any, dense: Any = checks.wide_array) -> Operand:
+    """Accept an `MXArray`, or else what the check `dense` does."""
+    return checked(operation, x) if isinstance(x, MXArray) else dense(operation, name, x)
+
+
+def checked(operation: str, q: Any) -> MXArray:
+    """Return `q`, if it is an `MXArray` whose leaves fit one another and its static part."""
+    if not isinstance(q, MXArray):
+        inside = jax.tree.leaves(q, is_leaf=lambda x: isinstance(x, MXArray))
+        fix = "Make one with mx.quantize or mx.MXArray.from_packed."
+        if any(isinstance(x, MXArray) for x in inside):
+            fix = (
+                "Pass the MXArray inside it, or use jax.tree.map with "
+                "is_leaf=lambda x: isinstance(x, mx.MXArray)."
+            )
+        raise TypeError(f"{operation}: expected an MXArray, got {type(q).__name__}. {fix}")
+    format, axis, length = q.format, q.axis, q.length
+    if getattr(q.data, "dtype", None) == jax.dtypes.float0:
+        raise TypeError(
+            f"{operation}: this MXArray is a gradient, which has no codes. The gradient of the "
+            "values is its `carrier` leaf, with the block axis last, if the array was quantized "
+            "with straight_through=True."
         )
-
-
-def leaves_of(q: MXArray) -> Leaves:
-    return Leaves(q.data, q.scales, q.tensor_scale, q.carrier)
-
-
-def packing_of(operation: str, q: Any) -> Packing:
-    """Check that `q` is an `MXArray` whose leaves fit its static part, and describe them."""
-    if isinstance(q, MXArray):
-        return check_leaves(operation, leaves_of(q), q.format, q.axis, q.length)
-    inside = jax.tree.leaves(q, is_leaf=lambda x: isinstance(x, MXArray))
-    fix = "Make one with mx.quantize or mx.MXArray.from_packed."
-    if any(isinstance(x, MXArray) for x in inside):
-        fix = (
-            "Pass the MXArray inside it, or use jax.tree.map with "
-            "is_leaf=lambda x: isinstance(x, mx.MXArray)."
+    for name, dtype in (("data", np.dtype(np.uint8)), ("scales", format.scale_dtype)):
+        leaf = getattr(q, name)
+        if getattr(leaf, "dtype", None) != dtype:
+            raise TypeError(
+                f"{operation}: {format} needs {dtype} {name}, got "
+                f"{getattr(leaf, 'dtype', type(leaf).__name__)}. Pass the stored bits unconverted, "
+                "and leave MXArray leaves out of tree-wide casts."
+            )
+    if len(q.scales.shape) < -axis:
+        raise ValueError(
+            f"{operation}: scales of shape {q.scales.shape} have no block axis {axis}. "
+            "To map or scan over an axis, put it first and quantize along a later one. "
+            + _STORED_AXES
         )
-    raise TypeError(f"{operation}: expected an MXArray, got {type(q).__name__}. {fix}")
+    *rows, blocks = q.scales.shape
+    length = blocks * format.block_size if length is None else length
+    if isinstance(length, float | str):
+        raise TypeError(f"{operation}: length must be an integer, got {length!r}.")
+    if length < 0 or format.blocks(length) != blocks:
+        raise ValueError(
+            f"{operation}: length {length} does not end in the last of {blocks} blocks of "
+            f"{format.block_size}. Pass the size of the block axis before padding, and do not "
+            "split a ragged block axis."
+        )
+    expected: dict[str, Any] = {"data": (*rows, blocks * format.block_bytes)}
+    expected["tensor_scale"] = tuple(rows) if format.has_tensor_scale else None
+    if q.carrier is not None:
+        expected["carrier"] = (*rows, length)
+    for name, shape in expected.items():
+        actual = getattr(getattr(q, name), "shape", None)
+        if actual != shape:
+            raise ValueError(
+                f"{operation}: with scales of shape {q.scales.shape}, {format} needs {name} "
+                f"of shape {shape}, got {actual}. A block is {format.block_bytes} bytes. "
+                + _STORED_AXES
+            )
+    if q.tensor_scale is not None and q.tensor_scale.dtype != np.float32:
+        raise TypeError(
+            f"{operation}: tensor_scale must be float32, got {q.tensor_scale.dtype}. "
+            "Leave MXArray leaves out of tree-wide casts."
+        )
+    return q
 
 
-def as_factor(name: str, x: Any) -> Factor:
-    """Check an operand of `scaled_matmul`, packed or dense."""
-    if isinstance(x, MXArray):
-        packing = packing_of("scaled_matmul", x)
-        return Factor(tuple(jax.tree.leaves(x)), packing, x.axis, x.shape, x.dtype)
-    x = checks.float_array("scaled_matmul", name, x)
-    return Factor((x,), None, -1, x.shape, x.dtype)
+def partition_specs(q: MXArray, spec: PartitionSpec) -> MXArray:
+    """Turn a PartitionSpec over `q.shape` into a pytree like `q` with one spec per leaf.
 
-
-def as_stored(operation: str, q: Any) -> Stored:
-    """Check `q`, and return the view of it that the moves work on."""
-    length = packing_of(operation, q).length
-    return Stored(leaves_of(q), q.format, q.dtype, q.axis, length)
-
-
-def from_moved(x: Stored) -> MXArray:
-    """Undo `as_stored`."""
-    return MXArray(*x.leaves, x.format, x.dtype, x.axis, x.length if x.ragged else None)
+    >>> q = mx.quantize(jnp.ones((64, 8)), mx.nvfp4, axis=0)
+    >>> specs = mx.partition_specs(q, jax.P(None, "model"))
+    >>> tuple(specs.data), tuple(specs.tensor_scale)
+    (('model', None), ('model',))
+    """
+    checked("partition_specs", q)
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(f"partition_specs: expected a PartitionSpec, got {spec!r}. Use jax.P(...).")
+    if len(spec) > len(q.shape):
+        raise ValueError(
+            f"partition_specs: {spec} has more entries than the shape {q.shape}. "
+            "Give at most one per axis."
+        )
+    stored = to_stored((*spec.partitions, *[None] * (q.ndim - len(spec))), q.axis)
+    return jax.tree.map(lambda leaf: spec.update(partitions=stored[: len(leaf.shape)]), q)

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_mx.array import MXArray
+from jax_mx.array import MXArray, RotatedArray
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.model import Checkpoint
-from jax_mx.models import RotatedArray
-from jax_mx.training import Hadamard
+from jax_mx.recipe import Hadamard
 
 # The `size` of `mx.hadamard`: one for every MXArray, or one for each named tensor.
 Rotation = int | Mapping[str, int] | None

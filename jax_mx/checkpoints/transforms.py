@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mx.array import MXArray, quantize
+from jax_mx.array import MXArray
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.model import Checkpoint, Lazy
 from jax_mx.formats import Format
+from jax_mx.primitives.quantize import quantize
 
 _quantize = jax.jit(quantize, static_argnames=("format", "axis", "scale_rule"))
 

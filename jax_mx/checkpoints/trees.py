@@ -10,14 +10,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_mx.array import MXArray, packing_of
+from jax_mx import checks
+from jax_mx.array import MXArray, RotatedArray, checked, is_packed
 from jax_mx.checkpoints import rotations
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.model import Checkpoint, Lazy
 from jax_mx.checkpoints.reading import open_checkpoint
 from jax_mx.checkpoints.writing import choose_layout, write_checkpoint
-from jax_mx.models import RotatedArray
-from jax_mx.primitives import checks
 
 
 def _lazy(name: str, leaf: Any) -> Lazy:
@@ -34,7 +33,7 @@ def _lazy(name: str, leaf: Any) -> Lazy:
 
 def _flatten(where: object, tree: Any) -> Checkpoint:
     checkpoint = Checkpoint({})
-    leaves = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, MXArray | RotatedArray))
+    leaves = jax.tree.leaves_with_path(tree, is_packed)
     for keys, leaf in leaves:
         if not keys:
             raise TypeError("save: tensors need names. Pass a pytree, such as {'weight': w}.")
@@ -44,7 +43,7 @@ def _flatten(where: object, tree: Any) -> Checkpoint:
         if isinstance(leaf, RotatedArray):
             checkpoint.rotated_arrays[name], leaf = rotations.record(leaf), leaf.packed
         if isinstance(leaf, MXArray):
-            packing_of(f"save: {name!r}", leaf)
+            checked(f"save: {name!r}", leaf)
         checkpoint.tensors[name] = jax.tree.map(lambda x, name=name: _lazy(name, x), leaf)
     return checkpoint
 

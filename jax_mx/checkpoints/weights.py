@@ -1,29 +1,19 @@
-"""Which tensors of a dense checkpoint are layer weights, and which axis their inputs run along."""
+"""The weights that a command takes from a dense checkpoint, and the axes of their inputs."""
 
 from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.model import Checkpoint
-from jax_mx.primitives import checks
+from jax_mx.selection import Rule, is_layer_weight, match
 
-# Matrices that are looked up or added rather than multiplied, and the layers that suffer most.
-_LEFT_DENSE = re.compile(
-    r"embed|embd|(^|\.)(wte|wpe|shared|lm_head|router|gate|ffn_gate_inp)(\.|$)|^output\.weight$"
-    r"|bias(\.weight)?$|norm|A_log$"
-)
 _CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)\.weight$")
-_EXPERTS = re.compile(r"experts|_exps\.|mlp[12]_weight$")
 _FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 _INPUT_MAJOR_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
-
-
-def _parameter(name: str) -> str:
-    """The name without the `.value` that ends the path of an NNX variable."""
-    return name.removesuffix(".value")
 
 
 def _has_conv1d(checkpoint: Checkpoint) -> bool:
@@ -36,7 +26,7 @@ def _has_conv1d(checkpoint: Checkpoint) -> bool:
 
 
 def _input_axis(checkpoint: Checkpoint, name: str, conv1d: bool) -> int:
-    tensor, parameter = checkpoint.dense[name], _parameter(name)
+    tensor, parameter = checkpoint.dense[name], name.removesuffix(".value")
     if parameter.endswith(_FUSED_EXPERTS):
         if "model_type" not in checkpoint.config:
             cause = "has no config.json to tell which axis is its input. Pass --input-axis."
@@ -53,8 +43,8 @@ def _input_axis(checkpoint: Checkpoint, name: str, conv1d: bool) -> int:
     return -2 if parameter.endswith("kernel") or (conv1d and _CONV1D.search(parameter)) else -1
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+def _any_of(patterns: Sequence[str]) -> Callable[[str, Any], bool]:
+    return lambda name, _: any(name == p or fnmatch.fnmatchcase(name, p) for p in patterns)
 
 
 def select_weights(
@@ -66,26 +56,18 @@ def select_weights(
 ) -> dict[str, int]:
     """The input axis of each chosen weight. `include` replaces the usual choice."""
     where, dense = checkpoint.files[0], checkpoint.dense
-    matrices = [
-        name
-        for name, x in dense.items()
-        if len(x.shape) >= 2 and x.nbytes and checks.is_wide(x.dtype)
-    ]
-    for patterns, names in ((include, matrices), (exclude, list(checkpoint.tensors))):
-        for pattern in patterns:
-            if not any(_matches(name, [pattern]) for name in names):
-                raise problem(where, None, f"has no dense weight that matches {pattern!r}.")
 
-    def usual(name: str) -> bool:
-        axes = len(dense[name].shape)
-        stacked = axes == 3 and _EXPERTS.search(_parameter(name)) is not None
-        return (axes == 2 or stacked) and not _LEFT_DENSE.search(_parameter(name))
+    def taken(select: Callable[[str, Any], bool]) -> list[str]:
+        leaves = match(str(where), dense.items(), [Rule(select)])
+        return [x.path for x in leaves if x.rule and x.leaf.nbytes]
 
-    chosen = [
-        name
-        for name in matrices
-        if (_matches(name, include) if include else usual(name)) and not _matches(name, exclude)
-    ]
+    unused = [p for p in include if not taken(_any_of([p]))]
+    unused += [p for p in exclude if not any(_any_of([p])(n, None) for n in checkpoint.tensors)]
+    if unused:
+        raise problem(where, None, f"has no dense weight that matches {unused[0]!r}.")
+    excluded = set(taken(_any_of(exclude)))
+    chosen = taken(_any_of(include) if include else is_layer_weight)
+    chosen = [name for name in chosen if name not in excluded]
     if not chosen:
         raise problem(where, None, "has no dense weight to quantize.")
     for name in chosen:

@@ -16,12 +16,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_mx import compat
+from jax_mx.array import is_packed
 from jax_mx.models import equations
 from jax_mx.models.control_flow import RULES
 from jax_mx.models.interpreter import Interpreter, Key
-from jax_mx.models.rotated import is_packed
-from jax_mx.models.selection import Selection, choose
-from jax_mx.models.weight import Probe, Weight, dense, is_weight
+from jax_mx.models.weight import Probe, block_axis, dense
+from jax_mx.selection import Selection, choose_leaves
 
 
 def gather_hessians(
@@ -51,7 +51,7 @@ def gather_hessians(
             f"gather_hessians: batches must be a list or an iterator of batches, got "
             f"{type(batches).__name__}. Pass [batch] for one, or list(array) for one per row."
         )
-    choices, structure = choose("gather_hessians", params, select)
+    choices, structure = choose_leaves("gather_hessians", params, select)
     axes = {c.path: c.axis("gather_hessians", axis) for c in choices if c.rule}
     sums = _Sums()
     run = Interpreter(
@@ -63,7 +63,7 @@ def gather_hessians(
     def step(arrays: dict[int, Any], batch: Any) -> jax.Array:
         leaves = [arrays.get(i, choice.leaf) for i, choice in enumerate(choices)]
         leaves = [
-            _probe(c.path, x, axes[c.path]) if c.rule else Weight.of(x) if is_packed(x) else x
+            Probe.of(c.path, x, axes[c.path]) if c.rule else x
             for c, x in zip(choices, leaves, strict=True)
         ]
         run.call(fn, (structure.unflatten(leaves), batch), None)
@@ -83,44 +83,34 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) or is_packed(leaf)
 
 
-def _probe(path: str, w: jax.Array, axis: int) -> Weight:
-    values = jnp.moveaxis(w, axis, -1)
-    rows = jnp.arange(math.prod(values.shape[:-1])).reshape(values.shape[:-1])
-    return Weight(Probe(values, rows, path), axis, w.shape[axis], w.dtype)
-
-
-def _is_probe(x: Any) -> bool:
-    return is_weight(x) and isinstance(x.stored, Probe)
-
-
 def _observe(sums: _Sums, eqn: JaxprEqn, lhs: Any, rhs: Any, key: Key) -> jax.Array:
     summed, batch = eqn.params["dimension_numbers"]
     for side, (w, x) in enumerate(((lhs, rhs), (rhs, lhs))):
-        if not _is_probe(w) or w.block_axis not in summed[side]:
+        if not isinstance(w, Probe) or block_axis(w) not in summed[side]:
             continue
         # Along a batch axis, or another contracted one, each part of `w` has inputs of its own.
         pairs = dict(
             zip(batch[side] + summed[side], batch[1 - side] + summed[1 - side], strict=True)
         )
-        along = pairs.pop(w.block_axis)
+        along = pairs.pop(block_axis(w))
         groups = math.prod(w.shape[i] for i in pairs)
         x = jnp.moveaxis(dense(x), [*pairs.values(), along], [*range(len(pairs)), -1])
-        x = x.reshape(groups, -1, w.length).astype(jnp.float32)
-        rows = jnp.expand_dims(w.stored.rows, w.block_axis)
+        x = x.reshape(groups, -1, w.shape[block_axis(w)]).astype(jnp.float32)
+        rows = jnp.expand_dims(w.rows, block_axis(w))
         rows = jnp.moveaxis(rows, list(pairs), range(len(pairs))).reshape(groups, -1)
         totals = jnp.einsum("gmi,gmj->gij", x, x, precision=lax.Precision.HIGHEST)
-        sums.record(w.stored.path, totals, jnp.full(groups, x.shape[1]), rows)
+        sums.record(w.path, totals, jnp.full(groups, x.shape[1]), rows)
     return compat.bind_equation(eqn, [dense(lhs), dense(rhs)])[0]
 
 
 def _observe_groups(sums: _Sums, eqn: JaxprEqn, operands: list[Any], key: Key) -> jax.Array:
     x, w, sizes = operands[:3]
-    if _is_probe(x) or (_is_probe(w) and not equations.is_plain_ragged_dot(eqn)):
+    if isinstance(x, Probe) or (isinstance(w, Probe) and not equations.is_plain_ragged_dot(eqn)):
         raise ValueError(
-            f"gather_hessians: {(x if _is_probe(x) else w).stored.path} is in a ragged_dot_general "
-            "other than as lax.ragged_dot's [G, K, N] experts. Do not select it."
+            f"gather_hessians: {(x if isinstance(x, Probe) else w).path} is in a "
+            "ragged_dot_general other than as lax.ragged_dot's [G, K, N] experts. Do not select it."
         )
-    if _is_probe(w) and w.block_axis == 1:
+    if isinstance(w, Probe) and block_axis(w) == 1:
         inputs = dense(x).astype(jnp.float32)
         ends = jnp.cumsum(sizes.astype(jnp.int32))
         owners = jnp.searchsorted(ends, jnp.arange(len(inputs)), side="right")
@@ -130,7 +120,7 @@ def _observe_groups(sums: _Sums, eqn: JaxprEqn, operands: list[Any], key: Key) -
             return jnp.matmul(own.T, own, precision=lax.Precision.HIGHEST), (owners == group).sum()
 
         totals, counts = lax.map(moments, jnp.arange(len(sizes)))
-        sums.record(w.stored.path, totals, counts, w.stored.rows)
+        sums.record(w.path, totals, counts, w.rows)
     return compat.bind_equation(eqn, map(dense, operands))[0]
 
 

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jax_mx import compat
 from jax_mx.models import custom_derivatives
 from jax_mx.models.interpreter import Interpreter, Key, fold
-from jax_mx.models.weight import dense, is_weight
+from jax_mx.models.weight import block_axis, dense, is_weight
 
 
 def _dense(values: Sequence[Any]) -> list[Any]:
@@ -58,7 +58,7 @@ def _scan(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> lis
     constants, initial = operands[:fixed], _dense(operands[fixed : fixed + carried])
     # A leaf's first axis is the weight's, unless the blocks lie along that one.
     stacked = [
-        dense(x) if is_weight(x) and x.block_axis == 0 else x for x in operands[fixed + carried :]
+        dense(x) if is_weight(x) and block_axis(x) == 0 else x for x in operands[fixed + carried :]
     ]
 
     def body(carry: list[Any], sliced: tuple[list[Any], Any]) -> tuple[list[Any], list[Any]]:

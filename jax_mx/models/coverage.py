@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax_mx import compat
 from jax_mx.models import equations
 from jax_mx.models.origins import Origin, multiplies_weight
-from jax_mx.models.weight import is_weight
+from jax_mx.models.weight import block_axis, is_weight, packed_of
 
 
 class Coverage:
@@ -52,11 +52,12 @@ class Coverage:
 
     def _check_axes(self, eqn: JaxprEqn, operands: Sequence[Any]) -> None:
         for w, summed in zip(operands[:2], equations.summed_axes(eqn), strict=True):
-            if is_weight(w) and w.block_axis not in summed and not self._in_backward_pass:
+            if is_weight(w) and block_axis(w) not in summed and not self._in_backward_pass:
                 self._warn(
-                    f"a weight of shape {w.shape} is blocked along axis {w.axis} but contracted "
-                    f"along {summed[0] - len(w.shape)}, which misses the fastest kernels. Give "
-                    "quantize_tree the axis that the model contracts: -2 for x @ w, -1 for w @ x."
+                    f"a weight of shape {w.shape} is blocked along axis {packed_of(w).axis} but "
+                    f"contracted along {summed[0] - len(w.shape)}, which misses the fastest "
+                    "kernels. Give quantize_tree the axis that the model contracts: -2 for x @ w, "
+                    "-1 for w @ x."
                 )
 
     def finish(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jax_mx.primitives import checks
+from jax_mx import checks
 
 
 def _is_wide(eqn: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Trace a function on dense stand-ins, and evaluate its jaxpr with `Weight`s in their place."""
+"""Trace a function on dense stand-ins, and evaluate its jaxpr with weights in their place."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jax_mx import compat
 from jax_mx.models import equations, views
 from jax_mx.models.coverage import Coverage
 from jax_mx.models.origins import Origin, Origins
-from jax_mx.models.weight import dense, is_weight
+from jax_mx.models.weight import dense, dense_type, is_weight
 
 Key = jax.Array | None
 
@@ -42,8 +42,10 @@ class Interpreter:
     origins: Sequence[Origin] = ()
     """Those of the operands of the equation whose body this evaluates, for `coverage`."""
 
-    def call(self, fn: Callable[..., Any], args: Sequence[Any], key: Key) -> Any:
-        """`fn(*args)`, for pytrees that may hold weights. So may the result."""
+    def call(
+        self, fn: Callable[..., Any], args: Sequence[Any], key: Key, finish: Any = lambda x: x
+    ) -> Any:
+        """`fn(*args)`, for pytrees that may hold weights. Each array of the result is finished."""
         leaves, structure = jax.tree.flatten(tuple(args), is_leaf=is_weight)
         weights = {i: leaf for i, leaf in enumerate(leaves) if is_weight(leaf)}
         returned = []
@@ -57,12 +59,12 @@ class Interpreter:
             returned.append((outputs, layout, list(arrays)))
             return list(arrays.values())
 
-        jaxpr = jax.make_jaxpr(traced)(*(w.dense_type() for w in weights.values()))
+        jaxpr = jax.make_jaxpr(traced)(*(dense_type(w) for w in weights.values()))
         ((outputs, layout, positions),) = returned
         run = dataclasses.replace(self, origins=[Origin.WEIGHT] * len(weights))
         values = run.evaluate(jaxpr, list(weights.values()), key)
         for i, value in zip(positions, values, strict=True):
-            outputs[i] = value
+            outputs[i] = finish(value)
         return jax.tree.unflatten(layout, outputs)
 
     def evaluate(self, closed: Any, operands: Sequence[Any], key: Key) -> list[Any]:
@@ -99,10 +101,8 @@ class Interpreter:
         if name in self.rules:
             inside = dataclasses.replace(self, origins=origins)
             return self.rules[name](inside, eqn, operands, fold(key, index))
-        if has_weight and is_weight(operands[0]):
-            result = views.view(eqn, operands[0], operands[1:])
-            if result is not None:
-                return result if isinstance(result, list) else [result]
+        if has_weight and (moved := views.view(eqn, operands)) is not None:
+            return moved
         if equations.multiplies(eqn):
             warnings.warn(
                 f"quantized: cannot see into {name}, so its matrix products run on dense values. "

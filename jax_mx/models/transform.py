@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 
+from jax_mx.array import checked, is_packed
 from jax_mx.models import products
 from jax_mx.models.control_flow import RULES
 from jax_mx.models.coverage import Coverage
 from jax_mx.models.interpreter import Interpreter
-from jax_mx.models.rotated import is_packed
-from jax_mx.models.weight import Weight, dense, is_weight
+from jax_mx.models.weight import dense, packed_of
 from jax_mx.primitives import noise
-from jax_mx.training import Recipe
+from jax_mx.recipe import Recipe
 
 
 def quantized(
@@ -59,7 +59,7 @@ def quantized(
             f"quantized: recipe must be a Recipe or None, got {recipe!r}. "
             "To quantize activations, pass mx.recipes.forward_only(format)."
         )
-    noise.seed_and_strides("quantized", key, ())
+    noise.check_key("quantized", key)
     if recipe is not None and recipe.forward.needs_key and key is None:
         raise ValueError(
             "quantized: the recipe's forward product is random, but key is None. Pass a fresh key "
@@ -70,9 +70,8 @@ def quantized(
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((fn, args, kwargs), is_leaf=is_packed)
-        inputs = [Weight.of(x) if is_packed(x) else x for x in leaves]
-        originals = {id(w): x for w, x in zip(inputs, leaves, strict=True) if is_weight(w)}
+        leaves = jax.tree.leaves((fn, args, kwargs), is_leaf=is_packed)
+        originals = {id(x): checked("quantized", packed_of(x)) for x in leaves if is_packed(x)}
         everywhere = not originals if dense_products is None else dense_products
         coverage = Coverage(has_recipe=recipe is not None)
         run = _interpreter(
@@ -81,14 +80,14 @@ def quantized(
             for_derivatives=exact,
             coverage=coverage,
         )
-        call = jax.tree.unflatten(structure, inputs)
-        result = run.call(lambda f, a, k: f(*a, **k), call, used_key)
-        coverage.finish()
-        return jax.tree.map(
-            lambda x: originals[id(x)] if id(x) in originals else dense(x),
-            result,
-            is_leaf=is_weight,
+        result = run.call(
+            lambda f, a, k: f(*a, **k),
+            (fn, args, kwargs),
+            used_key,
+            finish=lambda x: x if id(x) in originals else dense(x),
         )
+        coverage.finish()
+        return result
 
     return wrapped
 

@@ -10,12 +10,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_mx.array import MXArray, quantize
+from jax_mx.array import MXArray, RotatedArray
 from jax_mx.formats import Format, as_format
-from jax_mx.models.compensation import checked_hessian, gptq
-from jax_mx.models.rotated import RotatedArray, rotate
-from jax_mx.models.selection import Selection, choose
-from jax_mx.training import Hadamard
+from jax_mx.methods.gptq import checked_hessian, gptq
+from jax_mx.primitives.hadamard import fixed_signs, rotate
+from jax_mx.primitives.quantize import quantize
+from jax_mx.recipe import Hadamard
+from jax_mx.selection import Selection, choose_leaves
 
 _logger = logging.getLogger("jax_mx")
 
@@ -76,7 +77,7 @@ def quantize_tree(
         raise TypeError("quantize_tree: the tree comes first, then the format.")
     format = as_format("quantize_tree", format)
     _check_options(hadamard, hessians, report)
-    choices, structure = choose("quantize_tree", params, select)
+    choices, structure = choose_leaves("quantize_tree", params, select)
     for path, _, rule, _ in choices:
         if rule and hessians is not None and path not in hessians:
             raise ValueError(
@@ -140,9 +141,10 @@ def _packed(
     if hessian is not None:
         hessian = checked_hessian(hessian, w.shape, axis)
     if hadamard:
-        w = rotate(w, hadamard, axis)
+        rotation = (hadamard.size, fixed_signs(hadamard))
+        w = rotate(w, axis, *rotation)
         if hessian is not None:
-            hessian = rotate(rotate(hessian, hadamard, -1), hadamard, -2)
+            hessian = rotate(rotate(hessian, -1, *rotation), -2, *rotation)
     if hessian is None:
         q = quantize(w, format, axis=axis, scale_rule=scale_rule)
     else:

@@ -1,13 +1,8 @@
-"""The operations that only move or relabel a weight's rows, and so leave it packed.
-
-Each rule takes the weight, the equation's other operands and its parameters. It returns None where
-the operation would cut into blocks, and the weight is then dequantized.
-"""
+"""The equations that only move a weight, as calls of the moves, which leave it packed."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,110 +13,138 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_mx import compat
-from jax_mx.models.weight import Weight
-from jax_mx.primitives import checks
-from jax_mx.primitives.packing import to_stored
+from jax_mx import checks, compat
+from jax_mx.array import MXArray, length_of, partition_specs, rows_of, to_stored
+from jax_mx.models.weight import Weight, block_axis, dense, is_weight, packed_of, with_packed
+from jax_mx.moves import indexing, joining, shaping
+from jax_mx.moves.errors import CutsBlock
+from jax_mx.primitives.sharding import spec_of
 
-View = Weight | Sequence[Weight | None] | jax.Array | None
+_NAME = "quantized"
 
 
-def view(eqn: JaxprEqn, w: Weight, others: Sequence[Any]) -> View:
-    """The result of `eqn`, whose first operand is `w`, if no block need be decoded in vain."""
-    name = eqn.primitive.name
+def view(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
+    """The results of `eqn`, or None if its first operand is no weight or must be dequantized."""
+    name, (w, *others) = eqn.primitive.name, operands
+    if not is_weight(w):
+        return None
     if name in ("copy", "name", "pvary", "stop_gradient"):
-        return w.map(lambda leaf: compat.bind_equation(eqn, [leaf])[0])
-    return _RULES[name](w, *others, **eqn.params) if name in _RULES else None
-
-
-def _without(per_axis: Sequence[Any], axis: int) -> list[Any]:
-    return [item for i, item in enumerate(per_axis) if i != axis]
-
-
-def _tail(w: Weight, leaf: jax.Array) -> tuple[int, ...]:
-    """The size of the leaf's block axis, if it has one."""
-    return leaf.shape[len(w.rows) :]
-
-
-def _stored_axes(w: Weight, axes: Sequence[int]) -> list[int]:
-    return [i - (i > w.block_axis) for i in axes if i != w.block_axis]
-
-
-def _convert(w: Weight, *, new_dtype: Any, sharding: Any, **_: Any) -> Weight | None:
-    if not checks.is_wide(new_dtype) or (sharding is not None and any(sharding.spec)):
+        return [jax.tree.map(lambda leaf: compat.bind_equation(eqn, [leaf])[0], w)]
+    if name not in _RULES:
         return None
-    return dataclasses.replace(w, dtype=new_dtype)
-
-
-def _transpose(w: Weight, *, permutation: Sequence[int]) -> Weight:
-    order = [*_stored_axes(w, permutation), len(w.rows)]
-    block_axis = list(permutation).index(w.block_axis)
-    return w.map(lambda leaf: jnp.transpose(leaf, order[: leaf.ndim]), block_axis)
-
-
-def _squeeze(w: Weight, *, dimensions: Sequence[int]) -> Weight | None:
-    if w.block_axis in dimensions:
+    try:
+        results = _RULES[name](w, *others, result=eqn.outvars[0].aval, **eqn.params)
+    except CutsBlock:
         return None
-    block_axis = w.block_axis - sum(i < w.block_axis for i in dimensions)
-    return w.map(lambda leaf: lax.squeeze(leaf, _stored_axes(w, dimensions)), block_axis)
+    results = results if isinstance(results, list) else [results]
+    return [with_packed(w, x) if isinstance(x, MXArray) else x for x in results]
 
 
-def _reshape(w: Weight, *, new_sizes: Sequence[int], dimensions: Any, **_: Any) -> Weight | None:
-    before = math.prod(w.shape[: w.block_axis])
-    for axis, size in enumerate(new_sizes):
-        if size == w.length and math.prod(new_sizes[:axis]) == before:
-            if dimensions is not None or w.is_sharded:
-                return None
-            rows = _without(new_sizes, axis)
-            return w.map(lambda leaf: leaf.reshape(*rows, *_tail(w, leaf)), axis)  # noqa: B023
-    return None
+def _require(condition: Any) -> None:
+    if not condition:
+        raise CutsBlock
 
 
-def _broadcast(
-    w: Weight, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], sharding: Any, **_: Any
-) -> Weight | None:
-    axis = broadcast_dimensions[w.block_axis]
-    if shape[axis] != w.length or (sharding is not None and any(sharding.spec)):
-        return None
-    rows = _without(shape, axis)
-    places = [*(i - (i > axis) for i in broadcast_dimensions if i != axis), len(rows)]
-    return w.map(
-        lambda leaf: lax.broadcast_in_dim(leaf, (*rows, *_tail(w, leaf)), places[: leaf.ndim]), axis
-    )
+def _is_bound(w: Weight) -> bool:
+    """Whether the block axis must stay as it is: it is rotated, probed or sharded."""
+    return not isinstance(w, MXArray) or bool(spec_of(w)[w.axis])
 
 
-def _slice(w: Weight, *, start_indices: Any, limit_indices: Any, strides: Any) -> Weight | None:
-    slices = list(map(slice, start_indices, limit_indices, strides or [1] * len(w.shape)))
-    if slices[w.block_axis] != slice(0, w.length, 1):
-        return None
-    return w.map(lambda leaf: leaf[tuple(_without(slices, w.block_axis))])
+def _convert(w: Weight, *, new_dtype: Any, sharding: Any, **_: Any) -> MXArray:
+    _require(checks.is_wide(new_dtype) and (sharding is None or not any(sharding.spec.partitions)))
+    return dataclasses.replace(packed_of(w), dtype=new_dtype)
 
 
-def _split(w: Weight, *, sizes: Sequence[int], axis: int) -> list[Weight] | None:
-    if axis == w.block_axis:
-        return None
-    (stored,), edges = _stored_axes(w, [axis]), itertools.accumulate(sizes, initial=0)
-    return [
-        w.map(functools.partial(lax.slice_in_dim, start_index=start, limit_index=stop, axis=stored))
-        for start, stop in itertools.pairwise(edges)
-    ]
+def _transpose(w: Weight, *, permutation: Sequence[int], **_: Any) -> MXArray:
+    return shaping.transpose(_NAME, packed_of(w), permutation)
 
 
-def _unstack(w: Weight, *, axis: int) -> list[Weight | None] | None:
-    parts = _split(w, sizes=[1] * w.shape[axis], axis=axis)
-    return None if parts is None else [_squeeze(part, dimensions=[axis]) for part in parts]
+def _reshaped(w: Weight, shape: Sequence[int], spec: Sequence[Any] | None) -> MXArray:
+    q, shape = packed_of(w), list(shape)
+    if _is_bound(w):  # A rotation may have padded the block axis.
+        before = math.prod(w.shape[: q.axis])
+        same = [i for i, n in enumerate(shape) if n == w.shape[q.axis]]
+        same = [i for i in same if math.prod(shape[:i]) == before]
+        _require(same)
+        shape[same[0]] = length_of(q)
+    return shaping.reshape(_NAME, q, shape, spec, "refuse")
 
 
-def _dynamic_slice(w: Weight, *starts: jax.Array, slice_sizes: Sequence[int]) -> Weight | None:
-    if slice_sizes[w.block_axis] != w.length:
-        return None
-    stored = (*_without(starts, w.block_axis), jnp.zeros_like(starts[0]))
-    sizes = _without(slice_sizes, w.block_axis)
-    return w.map(
-        lambda leaf: lax.dynamic_slice(
-            leaf, stored[: leaf.ndim], (*sizes, *_tail(w, leaf)), allow_negative_indices=False
-        )
-    )
+def _reshape(w: Weight, *, result: Any, dimensions: Any, **_: Any) -> MXArray:
+    _require(dimensions is None)
+    return _reshaped(w, result.shape, spec_of(result))
+
+
+def _squeeze(w: Weight, *, result: Any, **_: Any) -> MXArray:
+    return _reshaped(w, result.shape, spec_of(result))
+
+
+def _broadcast(w: Weight, *, result: Any, broadcast_dimensions: Any, **_: Any) -> MXArray:
+    sizes, axis = dict(zip(broadcast_dimensions, w.shape, strict=True)), block_axis(w)
+    _require(result.shape[broadcast_dimensions[axis]] == w.shape[axis] and not any(spec_of(result)))
+    _require(list(broadcast_dimensions) == sorted(broadcast_dimensions))
+    index = tuple(slice(None) if i in sizes else None for i in range(result.ndim))
+    q = indexing.read(_NAME, packed_of(w), index)
+    return shaping.broadcast_rows(q, to_stored(result.shape, q.axis)[:-1])
+
+
+def _sliced(w: Weight, index: list[Any]) -> MXArray:
+    axis = block_axis(w)
+    if index[axis] in (slice(None), slice(0, w.shape[axis], 1), slice(0, w.shape[axis])):
+        index[axis] = slice(None)
+    else:
+        _require(not _is_bound(w))
+    return indexing.read(_NAME, packed_of(w), tuple(index))
+
+
+def _slice(w: Weight, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> MXArray:
+    return _sliced(w, list(map(slice, start_indices, limit_indices, strides or [1] * len(w.shape))))
+
+
+def _along(w: Weight, axis: int, entry: Any) -> MXArray:
+    return _sliced(w, [entry if i == axis else slice(None) for i in range(len(w.shape))])
+
+
+def _split(w: Weight, *, sizes: Sequence[int], axis: int, **_: Any) -> list[MXArray]:
+    edges = itertools.accumulate(map(int, sizes), initial=0)
+    return [_along(w, axis, slice(*pair)) for pair in itertools.pairwise(edges)]
+
+
+def _unstack(w: Weight, *, axis: int, **_: Any) -> list[MXArray]:
+    return [_along(w, axis, i) for i in range(w.shape[axis])]
+
+
+def _dynamic_slice(w: Weight, *starts: jax.Array, slice_sizes: Sequence[int], **_: Any) -> MXArray:
+    q, sizes = packed_of(w), list(slice_sizes)
+    _require(sizes[q.axis] == w.shape[q.axis])
+    sizes[q.axis] = length_of(q)
+    return indexing.dynamic_slice(_NAME, q, starts, sizes)
+
+
+def _reverse(w: Weight, *, dimensions: Sequence[int], **_: Any) -> MXArray:
+    _require(block_axis(w) not in dimensions or not _is_bound(w))
+    return shaping.flip(_NAME, packed_of(w), dimensions)
+
+
+def _tile(w: Weight, *, reps: Sequence[int], **_: Any) -> MXArray:
+    _require(reps[block_axis(w)] == 1 or not _is_bound(w))
+    return shaping.tile(_NAME, packed_of(w), reps)
+
+
+def _alike(parts: Sequence[Any]) -> Sequence[MXArray]:
+    _require(all(isinstance(q, MXArray) for q in parts))
+    _require(len({(q.format, q.axis) for q in parts}) == 1)
+    return parts
+
+
+def _concatenate(*parts: Any, dimension: int, **_: Any) -> MXArray:
+    q = _alike(parts)[0]
+    _require(dimension != block_axis(q) or (q.tensor_scale is None and not _is_bound(q)))
+    return joining.concatenate(_NAME, parts, dimension - q.ndim)
+
+
+def _stack(*parts: Any, axis: int, result: Any) -> MXArray:
+    return joining.stack(_NAME, _alike(parts), axis - result.ndim)
 
 
 def _gather(
@@ -133,55 +156,49 @@ def _gather(
     mode: Any,
     fill_value: Any,
     **_: Any,
-) -> Weight | jax.Array | None:
+) -> MXArray | jax.Array:
     """Pick rows, as for an embedding, or whole matrices, as for an expert."""
-    numbers = dimension_numbers
+    q, axis, numbers = packed_of(w), block_axis(w), dimension_numbers
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [i for i in range(len(w.shape)) if i not in dropped]
-    if slice_sizes[w.block_axis] != w.length or w.block_axis not in kept:
-        return None
-    if w.is_sharded or any(jax.typeof(indices).sharding.spec):
-        return None
+    kept, count = [i for i in range(q.ndim) if i not in dropped], math.prod(rows_of(q))
+    _require(slice_sizes[axis] == w.shape[axis] and axis in kept)
+    _require(not any(spec_of(q)) and not any(spec_of(indices)))
     # The same gather, of row numbers, tells which rows to take.
-    row_numbers = jnp.expand_dims(jnp.arange(math.prod(w.rows)).reshape(w.rows), w.block_axis)
-    sizes = [1 if i == w.block_axis else size for i, size in enumerate(slice_sizes)]
+    row_numbers = jnp.expand_dims(jnp.arange(count).reshape(rows_of(q)), axis)
+    sizes = [1 if i == axis else size for i, size in enumerate(slice_sizes)]
     picked = lax.gather(row_numbers, indices, numbers, sizes, mode=mode, fill_value=-1)
-    axis = numbers.offset_dims[kept.index(w.block_axis)]
-    rows = picked.squeeze(axis)
-    taken = w.map(lambda leaf: leaf.reshape(math.prod(w.rows), *_tail(w, leaf))[rows], axis)
+    place = numbers.offset_dims[kept.index(axis)]
+    rows = shaping.reshape(_NAME, dataclasses.replace(q, axis=-1), (count, length_of(q)))
+    taken = indexing.read(_NAME, rows, picked.squeeze(place))
+    taken = dataclasses.replace(taken, axis=place - taken.ndim)
     if mode == lax.GatherScatterMode.FILL_OR_DROP:
-        return jnp.where(picked < 0, jnp.asarray(fill_value, w.dtype), taken.dense())
-    return taken if len(kept) > 1 else taken.dense()
+        return jnp.where(picked < 0, jnp.asarray(fill_value, q.dtype), dense(with_packed(w, taken)))
+    return taken if len(kept) > 1 else dense(with_packed(w, taken))
 
 
-def _constrain(w: Weight, *, sharding: Any, **_: Any) -> Weight | None:
-    if not isinstance(sharding, jax.NamedSharding):
-        return None
-    return _placed(w, sharding, lax.with_sharding_constraint)
+def _placed(w: Weight, sharding: Any, place: Callable[..., Any]) -> MXArray:
+    _require(isinstance(sharding, jax.NamedSharding))
+    specs = partition_specs(packed_of(w), sharding.spec)
+    return place(packed_of(w), jax.tree.map(lambda spec: sharding.update(spec=spec), specs))
 
 
-def _reshard(w: Weight, *, dst_sharding: jax.NamedSharding, **_: Any) -> Weight:
-    return _placed(w, dst_sharding, jax.sharding.reshard)
-
-
-def _placed(w: Weight, sharding: jax.NamedSharding, place: Callable[..., jax.Array]) -> Weight:
-    spec = to_stored((*sharding.spec, *[None] * (len(w.shape) - len(sharding.spec))), w.axis)
-    return w.map(
-        lambda leaf: place(leaf, jax.NamedSharding(sharding.mesh, jax.P(*spec[: leaf.ndim])))
-    )
-
-
-_RULES: dict[str, Callable[..., View]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
     "convert_element_type": _convert,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "reshape": _reshape,
-    "reshard": _reshard,
-    "sharding_constraint": _constrain,
+    "reshard": lambda w, *, dst_sharding, **_: _placed(w, dst_sharding, jax.sharding.reshard),
+    "rev": _reverse,
+    "sharding_constraint": lambda w, *, sharding, **_: _placed(
+        w, sharding, lax.with_sharding_constraint
+    ),
     "slice": _slice,
     "split": _split,
     "squeeze": _squeeze,
+    "stack": _stack,
+    "tile": _tile,
     "transpose": _transpose,
     "unstack": _unstack,
 }

@@ -1,106 +1,86 @@
-"""`Weight`: what the interpreter holds in place of a dense array that it follows."""
+"""The weights that the interpreter follows in place of dense arrays.
+
+Each is an `MXArray`, or holds one as `packed`. Moves apply to that, and need nothing else.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_mx import compat
-from jax_mx.array import MXArray, dequantize, packing_of
-from jax_mx.models.rotated import RotatedArray
-from jax_mx.primitives.packing import from_stored
-from jax_mx.training import Hadamard
+from jax_mx.array import MXArray, RotatedArray
+from jax_mx.formats import Format
+from jax_mx.primitives.dequantize import dequantize
+from jax_mx.primitives.sharding import type_of
 
-_STATIC = {"static": True}
+_NORMAL = 1 << 23  # Added to a row's number, it makes the bits of a normal f32.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe:
-    """A dense weight under calibration, laid out like an MXArray's leaves."""
+    """A dense weight under calibration, which knows where in the tree's leaf each row is from.
 
-    values: jax.Array
-    rows: jax.Array
-    """For each row of `values`, its flat index among the rows of the tree's leaf."""
-    path: str = dataclasses.field(metadata=_STATIC)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Weight:
-    """An array held as rows along its block axis, so that moving rows about never unpacks it.
-
-    Every leaf of `stored` has the shape `rows`, and at most one more axis, the block axis.
+    It moves as a packed array with one block to a row, whose carrier holds the values and whose
+    scale holds the row's number. Nothing reads its codes, so XLA drops them.
     """
 
-    stored: MXArray | Probe
-    axis: int = dataclasses.field(metadata=_STATIC)
-    """Where the block axis appears in `shape`, counted from the end."""
-    length: int = dataclasses.field(metadata=_STATIC)
-    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
-    hadamard: Hadamard | None = dataclasses.field(default=None, metadata=_STATIC)
+    packed: MXArray
+    path: str = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, x: MXArray | RotatedArray) -> Weight:
-        q, hadamard = (x, None) if isinstance(x, MXArray) else (x.packed, x.hadamard)
-        packing_of("quantized", q)
-        return cls(q, q.axis, x.shape[q.axis], q.dtype, hadamard)
-
-    @property
-    def _first_leaf(self) -> jax.Array:
-        return self.stored.values if isinstance(self.stored, Probe) else self.stored.data
-
-    @property
-    def rows(self) -> tuple[int, ...]:
-        return self._first_leaf.shape[:-1]
+    def of(cls, path: str, w: jax.Array, axis: int) -> Probe:
+        values = jnp.moveaxis(w, axis, -1)
+        *rows, length = values.shape
+        format = Format("int2", length // 8 * 8 + 8, "f32")
+        numbers = jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(*rows, 1) + _NORMAL
+        data = jnp.zeros_like(values, jnp.uint8, shape=(*rows, format.block_bytes))
+        scales = numbers.view(jnp.float32)
+        return cls(MXArray(data, scales, None, values, format, w.dtype, axis, length), path)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return from_stored((*self.rows, self.length), self.axis)
+        return self.packed.shape
 
     @property
-    def block_axis(self) -> int:
-        return self.axis % len(self.shape)
+    def rows(self) -> jax.Array:
+        """For each row, its flat index among those of the tree's leaf."""
+        return self.packed.scales[..., 0].view(jnp.int32) - _NORMAL
 
-    @property
-    def is_sharded(self) -> bool:
-        """Whether it is split over an Explicit mesh axis."""
-        return any(jax.typeof(self._first_leaf).sharding.spec)
 
-    def dense_type(self) -> jax.ShapeDtypeStruct:
-        """The type of `dense()`, with its sharding."""
-        leaf = self._first_leaf
-        spec = from_stored(tuple(jax.typeof(leaf).sharding.spec), self.axis)
-        return compat.type_like(leaf, self.shape, self.dtype, jax.P(*spec))
-
-    def map(self, move: Callable[[jax.Array], jax.Array], block_axis: int | None = None) -> Weight:
-        """Apply `move` to every leaf. `block_axis` is its place in the new shape, if it moves."""
-        moved = dataclasses.replace(self, stored=jax.tree.map(move, self.stored))
-        if block_axis is None:
-            return moved
-        return dataclasses.replace(moved, axis=block_axis - len(moved.rows) - 1)
-
-    def packed(self) -> MXArray:
-        """The packed values, still rotated if there is a rotation."""
-        assert isinstance(self.stored, MXArray)
-        return dataclasses.replace(self.stored, axis=self.axis, dtype=self.dtype)
-
-    def dense(self) -> jax.Array:
-        if isinstance(self.stored, Probe):
-            return jnp.moveaxis(self.stored.values, -1, self.axis).astype(self.dtype)
-        if self.hadamard:
-            return dequantize(RotatedArray(self.packed(), self.hadamard, self.length))
-        return dequantize(self.packed())
+Weight: TypeAlias = MXArray | RotatedArray | Probe
 
 
 def is_weight(x: Any) -> bool:
     return isinstance(x, Weight)
 
 
+def packed_of(w: Weight) -> MXArray:
+    """The packed array of `w`, still rotated if there is a rotation."""
+    return w if isinstance(w, MXArray) else w.packed
+
+
+def with_packed(w: Weight, q: MXArray) -> Weight:
+    return q if isinstance(w, MXArray) else dataclasses.replace(w, packed=q)
+
+
+def block_axis(w: Weight) -> int:
+    return packed_of(w).axis % packed_of(w).ndim
+
+
 def dense(x: Any) -> Any:
-    return x.dense() if isinstance(x, Weight) else x
+    if isinstance(x, Probe):
+        values: Any = x.packed.carrier
+        return jnp.moveaxis(values, -1, x.packed.axis).astype(x.packed.dtype)
+    return dequantize(x) if is_weight(x) else x
+
+
+def dense_type(w: Weight) -> jax.ShapeDtypeStruct:
+    """The type of `dense(w)`, with its sharding."""
+    q = packed_of(w)
+    return compat.type_like(q.data, w.shape, q.dtype, type_of(q).sharding.spec)

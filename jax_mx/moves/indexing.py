@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,32 +10,35 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax import lax
 
+from jax_mx.array import MXArray, extents, from_stored, length_of, map_leaves, rows_of, to_stored
 from jax_mx.moves import joining, shaping
-from jax_mx.moves.stored import Stored, cut_message, each_leaf, extents
-from jax_mx.primitives.packing import Leaves, from_stored, to_stored
+from jax_mx.moves.errors import cut
+from jax_mx.primitives.sharding import as_sharding
 
 
-class _Selection(NamedTuple):
+class _Index(NamedTuple):
     """An index, split into a part for the other axes and a run of whole blocks."""
 
     rows: tuple[Any, ...]
-    places: Leaves  # The run, as a slice of each leaf's last axis.
+    starts: dict[str, Any]  # The run, along each leaf's last axis.
+    stops: dict[str, Any]
     length: int
     backwards: bool
     order: list[int]  # Transposes the rows that `rows` picks from a leaf into the result's.
     axis: int  # The block axis of the result.
 
-    def for_leaf(self, place: slice | None) -> tuple[Any, ...]:
-        return self.rows if place is None else (*self.rows, place)
+    def for_leaf(self, name: str) -> tuple[Any, ...]:
+        start, stop = self.starts[name], self.stops[name]
+        return self.rows if start is None else (*self.rows, slice(start, stop))
 
 
 def _is_gathered(entry: Any) -> bool:
     return entry is not None and entry is not Ellipsis and not isinstance(entry, slice)
 
 
-def _entries(operation: str, x: Stored, index: Any) -> list[Any]:
+def _entries(operation: str, x: MXArray, index: Any) -> list[Any]:
     """The index with one entry per axis, besides `None` and an `...` that now spans nothing."""
     entries: list[Any] = []
     masks = []
@@ -84,33 +88,35 @@ def _result_axes(entries: Sequence[tuple[int, Any]]) -> list[int]:
     return [*labels[:place], *range(-rank, 0), *labels[place:]]
 
 
-def _block_run(operation: str, x: Stored, entry: Any) -> tuple[int, int, bool]:
+def _block_run(operation: str, x: MXArray, entry: Any) -> tuple[int, int, bool]:
     """The start, stop and direction of the block axis's entry."""
     block = x.format.block_size
     fix = f"Slice that axis at static multiples of {block} with a step of 1"
     bounds = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else None
     if bounds is None or any(isinstance(bound, jax.core.Tracer) for bound in bounds):
-        raise ValueError(cut_message(operation, x, "picking values from the block axis", fix))
-    run = range(x.length)[entry]
+        raise cut(operation, x, "picking values from the block axis", fix)
+    if entry == slice(None):  # The length may be symbolic.
+        return 0, length_of(x), False
+    run = range(length_of(x))[entry]
     if not run:
         return 0, 0, False
     start, stop = min(run[0], run[-1]), max(run[0], run[-1]) + 1
-    if stop - start != len(run) or start % block or (stop % block and stop != x.length):
+    if stop - start != len(run) or start % block or (stop % block and stop != length_of(x)):
         what = "the slice " + ":".join("" if bound is None else str(bound) for bound in bounds)
-        raise ValueError(cut_message(operation, x, what.removesuffix(":"), fix))
+        raise cut(operation, x, what.removesuffix(":"), fix)
     return start, stop, run.step < 0
 
 
-def _select(operation: str, x: Stored, index: Any) -> _Selection:
+def _parse(operation: str, x: MXArray, index: Any) -> _Index:
     entries = list(enumerate(_entries(operation, x, index)))
     block, entry = [pair for pair in entries if pair[1] is not None and pair[1] is not ...][x.axis]
     start, stop, backwards = _block_run(operation, x, entry)
     rows = [pair for pair in entries if pair[0] != block and pair[1] is not Ellipsis]
     picked, wanted = _result_axes(rows), _result_axes(entries)
-    ends = zip(extents(x.format, start), extents(x.format, stop), strict=True)
-    return _Selection(
+    return _Index(
         rows=tuple(entry for _, entry in rows),
-        places=Leaves(*(None if low is None else slice(low, high) for low, high in ends)),
+        starts=extents(x.format, start),
+        stops=extents(x.format, stop),
         length=stop - start,
         backwards=backwards,
         order=[picked.index(label) for label in wanted if label != block],
@@ -122,72 +128,68 @@ def _reordered(leaf: jax.Array, order: Sequence[int]) -> jax.Array:
     return jnp.transpose(leaf, [*order, len(order)][: leaf.ndim])
 
 
-def _leaf_sharding(operation: str, chosen: _Selection, sharding: Any, has_blocks: bool) -> Any:
-    """Turn a sharding of the result into one of what `chosen` picks from a leaf."""
-    if sharding is None:
-        return None
-    spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
-    if not isinstance(spec, PartitionSpec):
-        raise TypeError(
-            f"{operation}: out_sharding must be a jax.P or a NamedSharding, got {sharding!r}."
-        )
-    rank = len(chosen.order) + 1
-    if len(spec) > rank or spec.reduced or spec.unreduced:
-        raise ValueError(
-            f"{operation}: out_sharding {spec} does not fit a result of rank {rank}. "
-            "Give at most one entry per axis, and no reduced or unreduced axes."
-        )
-    *rows, blocks = to_stored((*spec, *[None] * (rank - len(spec))), chosen.axis)
-    spec = PartitionSpec(*(rows[i] for i in np.argsort(chosen.order)), *[blocks] * has_blocks)
-    return sharding.update(spec=spec) if isinstance(sharding, NamedSharding) else spec
-
-
-def _own_sharding(leaf: jax.Array) -> NamedSharding | None:
+def _own_sharding(leaf: jax.Array) -> jax.NamedSharding | None:
     """The `out_sharding` that keeps a result sharded like `leaf`, on a mesh with Explicit axes."""
     sharding = jax.typeof(leaf).sharding
     return sharding if any(sharding.spec) else None
 
 
-def read(operation: str, x: Stored, index: Any, out_sharding: Any = None) -> Stored:
+def read(operation: str, x: MXArray, index: Any, out_sharding: Any = None) -> MXArray:
     """`x.at[index].get(out_sharding=out_sharding)`."""
-    chosen = _select(operation, x, index)
+    chosen = _parse(operation, x, index)
+    sharding = as_sharding(operation, out_sharding, len(chosen.order) + 1, x)
 
-    def get(leaf: jax.Array, place: slice | None) -> jax.Array:
-        sharding = _leaf_sharding(operation, chosen, out_sharding, place is not None)
-        picked = jnp.asarray(leaf).at[chosen.for_leaf(place)].get(out_sharding=sharding)
+    def get(name: str, leaf: jax.Array) -> jax.Array:
+        placed = None
+        if sharding is not None:
+            *rows, blocks = to_stored(sharding.spec.partitions, chosen.axis)
+            spec = [rows[i] for i in np.argsort(chosen.order)] + [blocks] * (leaf.ndim == x.ndim)
+            placed = sharding.update(spec=sharding.spec.update(partitions=spec))
+        picked = jnp.asarray(leaf).at[chosen.for_leaf(name)].get(out_sharding=placed)
         return _reordered(picked, chosen.order)
 
-    leaves = each_leaf(get, x.leaves, chosen.places)
-    result = x._replace(leaves=leaves, axis=chosen.axis, length=chosen.length)
+    result = map_leaves(x, get, axis=chosen.axis, length=chosen.length)
     return shaping.flip(operation, result, chosen.axis) if chosen.backwards else result
 
 
+def dynamic_slice(operation: str, x: MXArray, starts: Sequence[Any], sizes: Any) -> MXArray:
+    """`lax.dynamic_slice`, of whole rows, for starts that are not negative."""
+    (*corner, start), (*rows, length) = to_stored(starts, x.axis), to_stored(sizes, x.axis)
+    if length != length_of(x):
+        raise cut(operation, x, "a traced start along the block axis", "Take that axis whole")
+
+    def get(_: str, leaf: jax.Array) -> jax.Array:
+        at, shape = [*corner, jnp.zeros_like(start)], (*rows, *leaf.shape[len(rows) :])
+        return lax.dynamic_slice(leaf, at[: leaf.ndim], shape, allow_negative_indices=False)
+
+    return map_leaves(x, get)
+
+
 def write(
-    operation: str, x: Stored, index: Any, update: Stored, mode: Any, unique_indices: bool
-) -> Stored:
+    operation: str, x: MXArray, index: Any, update: MXArray, mode: Any, unique_indices: bool
+) -> MXArray:
     """`x.at[index].set(update)`."""
-    chosen = _select(operation, x, index)
-    picked = jax.eval_shape(lambda: jnp.zeros(x.rows)[chosen.rows]).shape
+    chosen = _parse(operation, x, index)
+    picked = jax.eval_shape(lambda: jnp.zeros(rows_of(x))[chosen.rows]).shape
     rows = [picked[i] for i in chosen.order]
     shape = from_stored((*rows, chosen.length), chosen.axis)
-    target, update = joining.compatible(operation, [x._replace(axis=chosen.axis), update], x.dtype)
+    # The index may add or drop axes, so the block axis to agree on is that of the selection.
+    target = dataclasses.replace(x, axis=chosen.axis)
+    target, update = joining.compatible(operation, [target, update], x.dtype)
     pairs = zip(update.shape[::-1], shape[::-1], strict=False)
     fits = update.ndim <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
-    if not fits or update.length != to_stored(shape, chosen.axis)[-1]:
+    if not fits or length_of(update) != to_stored(shape, chosen.axis)[-1]:
         raise ValueError(
             f"{operation}: cannot write shape {update.shape} to a selection of shape {shape}. "
             "The block axes must be equal, and the other axes must broadcast."
         )
     if chosen.backwards:
         update = shaping.flip(operation, update, update.axis)
-    last = update.ndim - 1
     undo = np.argsort(chosen.order).tolist()
-    update = update.map(
-        lambda leaf: _reordered(jnp.broadcast_to(leaf, (*rows, *leaf.shape[last:])), undo)
-    )
+    update = map_leaves(shaping.broadcast_rows(update, rows), lambda _, v: _reordered(v, undo))
 
-    def put(leaf: jax.Array, new: jax.Array, place: slice | None) -> jax.Array:
-        reference = jnp.asarray(leaf).at[chosen.for_leaf(place)]
+    def put(name: str, leaf: jax.Array, new: jax.Array) -> jax.Array:
+        reference = jnp.asarray(leaf).at[chosen.for_leaf(name)]
         return reference.set(new, mode=mode, unique_indices=unique_indices)
 
     count = math.prod(picked)
@@ -196,7 +198,7 @@ def write(
         # Among repeated indices each scatter may pick another winner, which would pair one row's
         # codes with another's scales. So pick the winners once, and have the others copy them.
         numbers = jnp.arange(count).reshape(picked)
-        winners = put(jnp.zeros(x.rows, numbers.dtype), numbers, None)[chosen.rows]
+        winners = put("tensor_scale", jnp.zeros(rows_of(x), numbers.dtype), numbers)[chosen.rows]
         sources = jnp.unravel_index(winners, picked)
-        update = update.map(lambda leaf: leaf.at[sources].get(out_sharding=_own_sharding(leaf)))
-    return joining.overwrite(operation, target._replace(axis=x.axis), update, put, chosen.places)
+        update = map_leaves(update, lambda _, v: v.at[sources].get(out_sharding=_own_sharding(v)))
+    return joining.overwrite(operation, dataclasses.replace(target, axis=x.axis), update, put)

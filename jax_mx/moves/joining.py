@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mx.moves.guard import guarded
-from jax_mx.moves.stored import Stored, cut_message, each_leaf, extents
-from jax_mx.primitives.packing import Leaves, to_stored
+from jax_mx.array import MXArray, extents, length_of, map_leaves, rows_of, to_stored
+from jax_mx.moves.errors import cut
+from jax_mx.primitives.block_scales import spoiled
+from jax_mx.primitives.guard import guarded
 
 
-def compatible(operation: str, parts: Sequence[Stored], dtype: Any) -> list[Stored]:
+def compatible(operation: str, parts: Sequence[MXArray], dtype: Any) -> list[MXArray]:
     """Check that `parts` can share an array of `dtype`. If one has a carrier, give each one."""
     first = parts[0]
     for part in parts:
@@ -28,14 +30,14 @@ def compatible(operation: str, parts: Sequence[Stored], dtype: Any) -> list[Stor
                 f"{operation}: cannot join blocks along axis {first.axis} with blocks along axis "
                 f"{part.axis}. Quantize all parts along the same axis."
             )
-    if all(part.leaves.carrier is None for part in parts):
-        return [part._replace(dtype=dtype) for part in parts]
+    if all(part.carrier is None for part in parts):
+        return [dataclasses.replace(part, dtype=dtype) for part in parts]
 
-    def carrying(x: Stored) -> Stored:
-        carrier = x.leaves.carrier
+    def carrying(x: MXArray) -> MXArray:
+        carrier = x.carrier
         if carrier is None:
-            carrier = jnp.zeros_like(x.leaves.data, dtype, shape=(*x.rows, x.length))
-        return x._replace(leaves=x.leaves._replace(carrier=carrier.astype(dtype)), dtype=dtype)
+            carrier = jnp.zeros_like(x.data, dtype, shape=(*rows_of(x), length_of(x)))
+        return dataclasses.replace(x, carrier=carrier.astype(dtype), dtype=dtype)
 
     return [carrying(part) for part in parts]
 
@@ -53,15 +55,15 @@ def common_tensor_scale(operation: str, candidates: jax.Array, used: jax.Array) 
     bits, chosen_bits = (
         lax.bitcast_convert_type(lax.stop_gradient(x), jnp.uint32) for x in (candidates, chosen)
     )
-    return guarded(
-        chosen,
-        used & (bits != chosen_bits[..., None]),
+    wrong = guarded(
+        jnp.any(used & (bits != chosen_bits[..., None]), -1),
         f"{operation}: cannot join different tensor scales along the block axis, where all blocks "
         "share one. Pass the same `tensor_scale=` to each mx.quantize, or join along another axis.",
     )
+    return jnp.where(wrong, jnp.nan, chosen)
 
 
-def concatenate(operation: str, parts: Sequence[Stored], axis: int) -> Stored:
+def concatenate(operation: str, parts: Sequence[MXArray], axis: int) -> MXArray:
     """Join along `axis`, which is counted from the end."""
     parts = compatible(operation, parts, jnp.result_type(*(part.dtype for part in parts)))
     first = parts[0]
@@ -74,40 +76,79 @@ def concatenate(operation: str, parts: Sequence[Stored], axis: int) -> Stored:
             f"{operation}: cannot join shapes {[part.shape for part in parts]}. "
             "They must be equal along every other axis."
         )
+    position = to_stored(range(-first.ndim, 0), first.axis).index(axis)
+
+    def join(name: str, _: jax.Array) -> jax.Array:
+        return jnp.concatenate([getattr(part, name) for part in parts], position)
+
     if axis != first.axis:
-        position = to_stored(range(-first.ndim, 0), first.axis).index(axis)
-        leaves = each_leaf(lambda *xs: jnp.concatenate(xs, position), *(p.leaves for p in parts))
-        return first._replace(leaves=leaves)
-    parts = [part for part in parts if part.length] or [first]
+        return map_leaves(first, join)
+    parts = [part for part in parts if length_of(part)] or [first]
     for part in parts[:-1]:
-        if part.ragged:
+        if part.length is not None:
             fix = "Make every part but the last a whole number of blocks"
-            what = f"joining after {part.length} values"
-            raise ValueError(cut_message(operation, part, what, fix))
-    blocks = (part.leaves._replace(tensor_scale=None) for part in parts)
-    leaves = each_leaf(lambda *xs: jnp.concatenate(xs, -1), *blocks)
+            what = f"joining after {length_of(part)} values"
+            raise cut(operation, part, what, fix)
+    scale = None
     if first.format.has_tensor_scale:
-        candidates = jnp.stack([part.leaves.tensor_scale for part in parts], -1)
-        used = jnp.stack([in_use(part.leaves.scales) for part in parts], -1)
-        leaves = leaves._replace(tensor_scale=common_tensor_scale(operation, candidates, used))
-    return first._replace(leaves=leaves, length=sum(part.length for part in parts))
+        candidates = jnp.stack([jnp.asarray(part.tensor_scale) for part in parts], -1)
+        used = jnp.stack([in_use(part.scales) for part in parts], -1)
+        scale = common_tensor_scale(operation, candidates, used)
+    return map_leaves(first, join, tensor_scale=scale, length=sum(map(length_of, parts)))
+
+
+def _new_axis(x: MXArray, axis: int) -> tuple[int, int]:
+    """Where the leaves get an axis that the values get at `axis`, and the block axis after that."""
+    block_axis = x.axis - (axis >= x.axis)
+    return to_stored(range(-x.ndim - 1, 0), block_axis).index(axis), block_axis
+
+
+def stack(operation: str, parts: Sequence[MXArray], axis: int) -> MXArray:
+    """Join along a new `axis`, which is counted from the end."""
+    first = parts[0]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"{operation}: shapes must be equal, got {[x.shape for x in parts]}.")
+    parts = compatible(operation, parts, jnp.result_type(*(part.dtype for part in parts)))
+    position, block_axis = _new_axis(first, axis)
+
+    def join(name: str, _: jax.Array) -> jax.Array:
+        return jnp.stack([getattr(part, name) for part in parts], position)
+
+    return map_leaves(parts[0], join, axis=block_axis)
+
+
+def gathered(operation: str, x: MXArray, gather: Any, axis: int, tiled: bool) -> MXArray:
+    """`stack` or `concatenate`, where `gather(leaf, axis=, tiled=)` joins the devices' parts."""
+    if not tiled:
+        position, block_axis = _new_axis(x, axis)
+        return map_leaves(x, lambda _, leaf: gather(leaf, axis=position), axis=block_axis)
+    position, scale = to_stored(range(-x.ndim, 0), x.axis).index(axis), {}
+    if axis == x.axis and x.length is not None:
+        fix = "Make each part a whole number of blocks"
+        raise cut(operation, x, f"joining after {x.length} values", fix)
+    if axis == x.axis and x.tensor_scale is not None:
+        candidates, used = (gather(v, axis=position) for v in (x.tensor_scale, in_use(x.scales)))
+        scale = {"tensor_scale": common_tensor_scale(operation, candidates, used)}
+    return map_leaves(x, lambda _, leaf: gather(leaf, axis=position, tiled=True), **scale)
 
 
 def overwrite(
-    operation: str, x: Stored, update: Stored, write: Callable[..., jax.Array], places: Leaves
-) -> Stored:
-    """Put `update` into `x` by `write(leaf, new, place)`. A place is along a leaf's last axis."""
-    leaves = each_leaf(write, x.leaves, update.leaves, places)
-    if x.format.has_tensor_scale and update.length != x.length:  # Rows are partly kept.
-        kept = write(x.leaves.scales, jnp.zeros_like(update.leaves.scales), places.scales)
-        added = write(jnp.zeros_like(kept), update.leaves.scales, places.scales)
-        candidates = jnp.stack([x.leaves.tensor_scale, leaves.tensor_scale], -1)
-        used = jnp.stack([in_use(kept), in_use(added)], -1)
-        leaves = leaves._replace(tensor_scale=common_tensor_scale(operation, candidates, used))
-    return x._replace(leaves=leaves)
+    operation: str, x: MXArray, update: MXArray, write: Callable[[str, Any, Any], jax.Array]
+) -> MXArray:
+    """Put `update` into `x` by `write(name, leaf, new)`."""
+    result = map_leaves(x, lambda name, leaf: write(name, leaf, getattr(update, name)))
+    if not x.format.has_tensor_scale or length_of(update) == length_of(x):
+        return result
+    kept = write("scales", x.scales, jnp.zeros_like(update.scales))  # Rows are partly kept.
+    added = write("scales", jnp.zeros_like(kept), update.scales)
+    candidates = jnp.stack([jnp.asarray(q.tensor_scale) for q in (x, result)], -1)
+    used = jnp.stack([in_use(kept), in_use(added)], -1)
+    return dataclasses.replace(
+        result, tensor_scale=common_tensor_scale(operation, candidates, used)
+    )
 
 
-def update_slice(operation: str, x: Stored, update: Stored, starts: Sequence[Any]) -> Stored:
+def update_slice(operation: str, x: MXArray, update: MXArray, starts: Sequence[Any]) -> MXArray:
     """`lax.dynamic_update_slice`: a negative start counts from the end, and starts are clamped."""
     if update.ndim != x.ndim or any(u > n for u, n in zip(update.shape, x.shape, strict=True)):
         raise ValueError(
@@ -125,18 +166,20 @@ def update_slice(operation: str, x: Stored, update: Stored, starts: Sequence[Any
     if 0 in update.shape:
         return x
     *row_starts, start = to_stored(starts, x.axis)
-    block, room = x.format.block_size, x.length - update.length
+    block, room = x.format.block_size, length_of(x) - length_of(update)
     with jax.ensure_compile_time_eval():  # A constant start is checked while tracing.
         start = jnp.asarray(start if room else 0).astype(int)
-        start = jnp.clip(jnp.where(start < 0, start + x.length, start), 0, room)
-        wrong = (start % block != 0) | (update.ragged & (start != room))
-        what = f"writing {update.length} values at this start index"
+        start = jnp.clip(jnp.where(start < 0, start + length_of(x), start), 0, room)
+        wrong = (start % block != 0) | ((update.length is not None) & (start != room))
+        what = f"writing {length_of(update)} values at this start index"
         fix = f"Start at a multiple of {block} and write whole blocks"
-        start = guarded(start, wrong, cut_message(operation, x, what, fix))
+        wrong = guarded(wrong, str(cut(operation, x, what, fix)))
+    if isinstance(wrong, jax.core.Tracer):
+        update = dataclasses.replace(update, scales=spoiled(update.scales, x.format, wrong))
 
-    def write(leaf: jax.Array, new: jax.Array, place: Any) -> jax.Array:
-        corner = row_starts if place is None else [*row_starts, place]
+    def write(name: str, leaf: jax.Array, new: jax.Array) -> jax.Array:
+        step = extents(x.format, block)[name]
+        corner = row_starts if step is None else [*row_starts, start // block * step]
         return lax.dynamic_update_slice(leaf, new, [jnp.asarray(i).astype(int) for i in corner])
 
-    places = [None if n is None else start // block * n for n in extents(x.format, block)]
-    return overwrite(operation, x, update, write, Leaves(*places))
+    return overwrite(operation, x, update, write)

@@ -1,33 +1,31 @@
-"""Moves that give one array another shape or order: transpose, reshape, flip, tile and pad."""
+"""Moves that give one array another shape or order."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mx import checks
+from jax_mx.array import MXArray, extents, from_stored, length_of, map_leaves, rows_of, to_stored
+from jax_mx.checks import integers
+from jax_mx.moves.errors import cut
 from jax_mx.moves.joining import common_tensor_scale
-from jax_mx.moves.stored import Stored, cut_message, each_leaf, extents
-from jax_mx.primitives import checks
 from jax_mx.primitives.pack import pack, unpack
-from jax_mx.primitives.packing import to_stored
+from jax_mx.primitives.sharding import reshaped
+
+# Where rows are joined end to end: check that their tensor scales agree, which may take until the
+# code runs; refuse to join them; or trust the caller that they do.
+TensorScales = Literal["check", "refuse", "trust"]
 
 
-def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
-    """Accept one static integer or a sequence of them."""
-    try:
-        return tuple(map(operator.index, value if np.iterable(value) else [value]))
-    except TypeError:
-        raise TypeError(f"{operation}: {name} must be static integers, got {value!r}.") from None
-
-
-def distinct_axes(operation: str, x: Stored, axes: Any) -> list[int]:
+def distinct_axes(operation: str, x: MXArray, axes: Any) -> list[int]:
     """Check `axes`, and count them from the end."""
     given = integers(operation, "axes", axes)
     found = [checks.axis_from_end(operation, axis, x.shape) for axis in given]
@@ -36,7 +34,7 @@ def distinct_axes(operation: str, x: Stored, axes: Any) -> list[int]:
     return found
 
 
-def transpose(operation: str, x: Stored, axes: Any) -> Stored:
+def transpose(operation: str, x: MXArray, axes: Any) -> MXArray:
     order = distinct_axes(operation, x, axes)
     if len(order) != x.ndim:
         raise ValueError(f"{operation}: axes {axes} must name every axis of shape {x.shape}.")
@@ -44,20 +42,37 @@ def transpose(operation: str, x: Stored, axes: Any) -> Stored:
     stored = to_stored(range(-x.ndim, 0), x.axis)
     moves = [stored.index(i) for i in to_stored(order, axis)]
     if moves == sorted(moves):
-        return x._replace(axis=axis)
-    return x.map(lambda leaf: jnp.transpose(leaf, moves[: leaf.ndim]), axis=axis)
+        return dataclasses.replace(x, axis=axis)
+    return map_leaves(x, lambda _, leaf: jnp.transpose(leaf, moves[: leaf.ndim]), axis=axis)
 
 
-def with_rows(x: Stored, rows: Sequence[int], axis: int) -> Stored:
+def _with_rows(x: MXArray, rows: Sequence[int], axis: int, spec: Any = None) -> MXArray:
     """Reshape the other axes to `rows`, and show the block axis at `axis`."""
-    return x.map(lambda leaf: leaf.reshape((*rows, *leaf.shape[x.ndim - 1 :])), axis=axis)
+
+    def move(_: str, leaf: jax.Array) -> jax.Array:
+        shape = (*rows, *leaf.shape[x.ndim - 1 :])
+        return reshaped(leaf, shape, spec and to_stored(spec, axis)[: len(shape)])
+
+    return map_leaves(x, move, axis=axis)
 
 
-def reshape(operation: str, x: Stored, shape: Any) -> Stored:
-    given, size = integers(operation, "shape", shape), math.prod(x.shape)
+def broadcast_rows(x: MXArray, rows: Sequence[int]) -> MXArray:
+    """Broadcast the other axes to `rows`, as `jnp.broadcast_to` does."""
+    return map_leaves(x, lambda _, leaf: jnp.broadcast_to(leaf, (*rows, *leaf.shape[x.ndim - 1 :])))
+
+
+def reshape(
+    operation: str,
+    x: MXArray,
+    shape: Any,
+    spec: Sequence[Any] | None = None,
+    tensor_scales: TensorScales = "check",
+) -> MXArray:
+    """`spec` gives the Explicit mesh axes of the result, which JAX otherwise infers."""
+    given, size = integers(operation, "shape", shape), x.size
     known = math.prod(n for n in given if n != -1)
     shape = tuple(size // known if n == -1 and known else n for n in given)
-    if given.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:
+    if given.count(-1) > 1 or any(n < 0 for n in shape) or math.prod(shape) != size:
         raise ValueError(
             f"{operation}: cannot reshape {x.shape} into {given}. "
             f"The sizes must multiply to {size}, and at most one may be -1."
@@ -67,72 +82,77 @@ def reshape(operation: str, x: Stored, shape: Any) -> Stored:
         return math.prod(shape[axis:][1:])
 
     # A block is evenly spaced values, so the new block axis is one with the same spacing.
-    block, inner = x.format.block_size, stride(x.shape, x.axis)
-    spaced = [i for i in range(-len(shape), 0) if stride(shape, i) == inner]
+    spaced = [i for i in range(-len(shape), 0) if stride(shape, i) == stride(x.shape, x.axis)]
     for axis in sorted(spaced, key=lambda i: abs(i - x.axis)):
         *rows, length = to_stored(shape, axis)
-        if length == x.length:
-            return with_rows(x, rows, axis)
-        if not x.ragged and length % block == 0:
-            return _regrouped(operation, x, rows, length, inner)._replace(axis=axis)
+        if length == length_of(x):
+            return _with_rows(x, rows, axis, spec)
+        if x.length is None and length % x.format.block_size == 0:
+            return _regrouped(operation, x, rows, length, axis, spec, tensor_scales)
     fix = "Keep that axis, or split it and merge it with the axes before it in whole blocks"
-    raise ValueError(cut_message(operation, x, f"the shape {shape}", fix))
+    raise cut(operation, x, f"the shape {shape}", fix)
 
 
-def _regrouped(operation: str, x: Stored, rows: Sequence[int], length: int, inner: int) -> Stored:
-    """Deal whole blocks into rows of another `length`. The axes after them hold `inner` values."""
-
-    def deal(leaf: jax.Array, extent: int) -> jax.Array:
-        if inner > 1 and leaf.size:
-            runs = leaf.reshape(-1, inner, leaf.shape[-1]).swapaxes(0, 1)
-            leaf = runs.reshape(inner, -1, extent).swapaxes(0, 1)
-        return leaf.reshape(*rows, extent)
-
+def _regrouped(
+    operation: str,
+    x: MXArray,
+    rows: Sequence[int],
+    length: int,
+    axis: int,
+    spec: Any,
+    tensor_scales: TensorScales,
+) -> MXArray:
+    """Deal whole blocks into rows of another `length`."""
     sizes = extents(x.format, length)
-    leaves = each_leaf(deal, x.leaves._replace(tensor_scale=None), sizes)
-    if x.format.has_tensor_scale:
-        per_block = jnp.broadcast_to(x.leaves.tensor_scale[..., None], x.leaves.scales.shape)
-        per_block = deal(per_block, sizes.scales)
-        if not length:
-            scale = jnp.ones(rows, jnp.float32)
-        elif x.length % length == 0:  # Each new row lies within an old one.
-            scale = per_block[..., 0]
-        else:
-            scale = common_tensor_scale(operation, per_block, leaves.scales != 0)
-        leaves = leaves._replace(tensor_scale=scale)
-    return x._replace(leaves=leaves, length=length)
+
+    def deal(name: str, leaf: jax.Array) -> jax.Array:
+        shape = from_stored((*rows, sizes[name]), axis)
+        return jnp.moveaxis(reshaped(jnp.moveaxis(leaf, -1, x.axis), shape, spec), axis, -1)
+
+    if x.tensor_scale is None:
+        return map_leaves(x, deal, axis=axis)
+    joins_rows = length != 0 and length_of(x) % length != 0
+    if joins_rows and tensor_scales == "refuse":
+        raise cut(operation, x, "joining rows that have their own tensor scales", "Keep that axis")
+    result = map_leaves(x, deal, axis=axis, tensor_scale=None)
+    per_block = deal("scales", jnp.broadcast_to(x.tensor_scale[..., None], x.scales.shape))
+    if joins_rows and tensor_scales == "check":
+        scale = common_tensor_scale(operation, per_block, result.scales != 0)
+    else:
+        scale = per_block[..., 0] if length else jnp.ones(rows, jnp.float32)
+    return dataclasses.replace(result, tensor_scale=scale)
 
 
-def flip(operation: str, x: Stored, axes: Any) -> Stored:
+def flip(operation: str, x: MXArray, axes: Any) -> MXArray:
     axes = distinct_axes(operation, x, axes)
     *others, _ = to_stored(range(-x.ndim, 0), x.axis)
-    x = x.map(lambda leaf: jnp.flip(leaf, [i for i, axis in enumerate(others) if axis in axes]))
-    if x.axis not in axes or not x.length:
+    flipped = [i for i, axis in enumerate(others) if axis in axes]
+    x = map_leaves(x, lambda _, leaf: jnp.flip(leaf, flipped))
+    if x.axis not in axes or not length_of(x):
         return x
-    if x.ragged and x.length > x.format.block_size:
+    if x.length is not None and length_of(x) > x.format.block_size:
         fix = "Pad that axis to whole blocks"
-        raise ValueError(cut_message(operation, x, f"reversing {x.length} values", fix))
+        raise cut(operation, x, f"reversing {length_of(x)} values", fix)
     bits = x.format.element.bits
-    codes = x.leaves.data if bits == 8 else unpack(x.leaves.data, bits)
-    codes = jnp.concatenate([jnp.flip(codes[..., : x.length], -1), codes[..., x.length :]], -1)
-    leaves = x.leaves._replace(
-        data=codes if bits == 8 else pack(codes, bits),
-        scales=jnp.flip(x.leaves.scales, -1),
-        carrier=None if x.leaves.carrier is None else jnp.flip(x.leaves.carrier, -1),
+    codes = x.data if bits == 8 else unpack(x.data, bits)
+    codes = jnp.concatenate(
+        [jnp.flip(codes[..., : length_of(x)], -1), codes[..., length_of(x) :]], -1
     )
-    return x._replace(leaves=leaves)
+    data = codes if bits == 8 else pack(codes, bits)
+    return map_leaves(x, lambda _, leaf: jnp.flip(leaf, -1), data=data, tensor_scale=x.tensor_scale)
 
 
-def tile(operation: str, x: Stored, reps: Any) -> Stored:
+def tile(operation: str, x: MXArray, reps: Any) -> MXArray:
     reps = integers(operation, "reps", reps)
     if min(reps, default=0) < 0:
         raise ValueError(f"{operation}: reps must not be negative, got {reps}.")
-    x = with_rows(x, (1,) * (len(reps) - x.ndim) + x.rows, x.axis)
+    x = _with_rows(x, (1,) * (len(reps) - x.ndim) + rows_of(x), x.axis)
     reps = to_stored((1,) * (x.ndim - len(reps)) + reps, x.axis)
-    if x.ragged and reps[-1] > 1:
+    if x.length is not None and reps[-1] > 1:
         fix = "Pad that axis to whole blocks"
-        raise ValueError(cut_message(operation, x, f"repeating {x.length} values", fix))
-    return x.map(lambda leaf: jnp.tile(leaf, reps[: leaf.ndim]), length=x.length * reps[-1])
+        raise cut(operation, x, f"repeating {length_of(x)} values", fix)
+    length = length_of(x) * reps[-1]
+    return map_leaves(x, lambda _, leaf: jnp.tile(leaf, reps[: leaf.ndim]), length=length)
 
 
 def _pad_with_edges(x: jax.Array, widths: Sequence[Sequence[int]]) -> jax.Array:
@@ -148,7 +168,7 @@ def _pad_with_edges(x: jax.Array, widths: Sequence[Sequence[int]]) -> jax.Array:
     return x
 
 
-def pad(operation: str, x: Stored, pad_width: Any) -> Stored:
+def pad(operation: str, x: MXArray, pad_width: Any) -> MXArray:
     try:
         pairs = np.broadcast_to(pad_width, (x.ndim, 2))
     except (TypeError, ValueError):
@@ -161,14 +181,17 @@ def pad(operation: str, x: Stored, pad_width: Any) -> Stored:
     *widths, (before, after) = to_stored(pairs.tolist(), x.axis)
     if before % x.format.block_size:
         fix = f"Pad its start by a multiple of {x.format.block_size}"
-        raise ValueError(cut_message(operation, x, f"padding by {before} at the start", fix))
-    leaves, length = x.leaves, before + x.length + after
-    if after and x.ragged:  # The codes past the end come into view, and a file may hold any there.
-        live = np.arange(leaves.data.shape[-1] * 8) < x.length * x.format.element.bits
+        raise cut(operation, x, f"padding by {before} at the start", fix)
+    length = before + length_of(x) + after
+    starts, totals = extents(x.format, before), extents(x.format, length)
+    if after and x.length is not None:
+        # The codes past the end come into view, and a file may hold any there.
+        live = np.arange(x.data.shape[-1] * 8) < length_of(x) * x.format.element.bits
         mask = np.packbits(live, bitorder="little")
-        leaves = leaves._replace(data=leaves.data & np.expand_dims(mask, tuple(range(len(widths)))))
+        x = dataclasses.replace(x, data=x.data & np.expand_dims(mask, tuple(range(len(widths)))))
 
-    def grow(leaf: jax.Array, start: int | None, total: int) -> jax.Array:
+    def grow(name: str, leaf: jax.Array) -> jax.Array:
+        start, total = starts[name], totals[name]
         if start is not None:  # Zero bytes are zero elements under a finite scale in every format.
             return jnp.pad(leaf, [*widths, (start, total - start - leaf.shape[-1])])
         if not widths:
@@ -177,5 +200,4 @@ def pad(operation: str, x: Stored, pad_width: Any) -> Stored:
             return jnp.pad(leaf, widths, constant_values=1)
         return _pad_with_edges(leaf, widths)  # One scale for the whole tensor stays one.
 
-    leaves = each_leaf(grow, leaves, extents(x.format, before), extents(x.format, length))
-    return x._replace(leaves=leaves, length=length)
+    return map_leaves(x, grow, length=length)

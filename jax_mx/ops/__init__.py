@@ -5,10 +5,20 @@ a block raises a ValueError. Given plain arrays, they call JAX's own functions.
 """
 
 from jax_mx.ops.convolution import conv_general_dilated, conv_transpose
-from jax_mx.ops.moving import concatenate, dynamic_update_slice, flip, pad, stack, tile, zeros
+from jax_mx.ops.moving import (
+    all_gather,
+    concatenate,
+    dynamic_update_slice,
+    flip,
+    pad,
+    stack,
+    tile,
+    zeros,
+)
 from jax_mx.ops.pooling import argmax, avg_pool, max_pool
 
 __all__ = [
+    "all_gather",
     "argmax",
     "avg_pool",
     "concatenate",

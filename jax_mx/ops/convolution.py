@@ -10,16 +10,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mx.array import MXArray
-from jax_mx.moves.shaping import integers
+from jax_mx import checks
+from jax_mx.array import MXArray, as_operand
+from jax_mx.checks import integers, work_dtype
 from jax_mx.ops import patches
 from jax_mx.ops.moving import flip
 from jax_mx.ops.patches import Geometry
-from jax_mx.ops.values import Padding, operand, widen
-from jax_mx.primitives import checks
+from jax_mx.ops.pooling import Padding
+from jax_mx.primitives.dequantize import widened
 from jax_mx.primitives.noise import check_key
-from jax_mx.primitives.tangents import tangent_dtype
-from jax_mx.training.recipe import Recipe, check_recipe
+from jax_mx.recipe import Recipe, check_recipe
 
 
 def conv_general_dilated(
@@ -129,7 +129,8 @@ def conv_transpose(
 
 
 def _operands(operation: str, lhs: Any, rhs: Any) -> tuple[Any, Any]:
-    lhs, rhs = operand(operation, "lhs", lhs), operand(operation, "rhs", rhs)
+    lhs = as_operand(operation, "lhs", lhs, checks.float_array)
+    rhs = as_operand(operation, "rhs", rhs, checks.float_array)
     if lhs.ndim != rhs.ndim or lhs.ndim < 2:
         raise ValueError(
             f"{operation}: cannot convolve {lhs.shape} with {rhs.shape}. Give each the same "
@@ -188,16 +189,16 @@ def _convolve(
 ) -> jax.Array:
     check_recipe(operation, recipe)
     check_key(operation, key)
-    dtype = tangent_dtype(lhs.dtype, rhs.dtype)
+    dtype = work_dtype(lhs.dtype, rhs.dtype)
     if preferred_element_type is not None:
         dtype = checks.wide_dtype(operation, "preferred_element_type", preferred_element_type)
-    work = tangent_dtype(lhs.dtype, rhs.dtype, dtype)
+    work = work_dtype(lhs.dtype, rhs.dtype, dtype)
     # The highest precision keeps GPUs and TPUs from rounding the operands.
     precision = lax.Precision.HIGHEST if precision is None else precision
 
     def dense(lhs: Any, rhs: Any) -> jax.Array:
         options: Any = (*geometry, precision, work, out_sharding)
-        return lax.conv_general_dilated(widen(lhs, work), widen(rhs, work), *options)
+        return lax.conv_general_dilated(widened(lhs, work), widened(rhs, work), *options)
 
     if recipe is None and not patches.has_channel_blocks(rhs, geometry):
         return dense(lhs, rhs).astype(dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mx.array import MXArray, as_stored, from_moved
+from jax_mx import checks
+from jax_mx.array import MXArray, checked, extents, to_stored
 from jax_mx.formats import Format, as_format
-from jax_mx.moves import indexing, joining, shaping
-from jax_mx.moves.stored import Stored, extents
-from jax_mx.primitives import checks
-from jax_mx.primitives.packing import Leaves, to_stored
+from jax_mx.moves import joining, shaping
 
 # An MXArray or a plain array. Each function returns the kind that it is given.
 Array = Any
@@ -27,11 +26,11 @@ def _reusable(arrays: Iterable[Any]) -> Any:
     return list(arrays) if isinstance(arrays, Iterator) else arrays
 
 
-def _packed_parts(operation: str, arrays: Sequence[Any]) -> list[Stored]:
-    """Views of `arrays`, or none if they are all plain."""
+def _packed_parts(operation: str, arrays: Sequence[Any]) -> list[MXArray]:
+    """`arrays`, checked, or none if they are all plain."""
     if not any(isinstance(x, MXArray) for x in arrays):
         return []
-    return [as_stored(operation, x) for x in arrays]
+    return [checked(operation, x) for x in arrays]
 
 
 def zeros(
@@ -50,20 +49,23 @@ def zeros(
     >>> mx.ops.zeros((128, 64), mx.mxfp4, dtype=jnp.bfloat16)
     MXArray(bfloat16[128,64], mxfp4, axis=-1)
     """
-    shape, format = shaping.integers("zeros", "shape", shape), as_format("zeros", format)
-    if min(shape, default=0) < 0:
+    shape, format = checks.integers("zeros", "shape", shape), as_format("zeros", format)
+    if any(size < 0 for size in shape):
         raise ValueError(f"zeros: sizes must not be negative, got shape {shape}.")
     axis = checks.axis_from_end("zeros", axis, shape)
     dtype = checks.wide_dtype("zeros", "dtype", dtype)
     *rows, length = to_stored(shape, axis)
     sizes = extents(format, length)
-    leaves = Leaves(
-        jnp.zeros((*rows, sizes.data), jnp.uint8),
-        jnp.zeros((*rows, sizes.scales), format.scale_dtype),
+    return MXArray(
+        jnp.zeros((*rows, sizes["data"]), jnp.uint8),
+        jnp.zeros((*rows, sizes["scales"]), format.scale_dtype),
         jnp.ones(rows, jnp.float32) if format.has_tensor_scale else None,
         jnp.zeros((*rows, length), dtype) if straight_through else None,
+        format,
+        dtype,
+        axis,
+        None if length % format.block_size == 0 else length,
     )
-    return from_moved(Stored(leaves, format, dtype, axis, length))
 
 
 def concatenate(arrays: Iterable[Array], axis: int = 0) -> Array:
@@ -79,7 +81,7 @@ def concatenate(arrays: Iterable[Array], axis: int = 0) -> Array:
     if not (parts := _packed_parts("concatenate", given)):
         return jnp.concatenate(given, axis)
     axis = checks.axis_from_end("concatenate", axis, parts[0].shape)
-    return from_moved(joining.concatenate("concatenate", parts, axis))
+    return joining.concatenate("concatenate", parts, axis)
 
 
 def stack(arrays: Iterable[Array], axis: int = 0) -> Array:
@@ -92,12 +94,8 @@ def stack(arrays: Iterable[Array], axis: int = 0) -> Array:
     given = _reusable(arrays)
     if not (parts := _packed_parts("stack", given)):
         return jnp.stack(given, axis)
-    if len({part.shape for part in parts}) > 1:
-        raise ValueError(f"stack: shapes must be equal, got {[part.shape for part in parts]}.")
     axis = checks.axis_from_end("stack", axis, (*parts[0].shape, len(parts)))
-    index = (..., None, *[slice(None)] * (-axis - 1))
-    parts = [indexing.read("stack", part, index) for part in parts]
-    return from_moved(joining.concatenate("stack", parts, axis))
+    return joining.stack("stack", parts, axis)
 
 
 def pad(array: Array, pad_width: Any) -> Array:
@@ -111,7 +109,7 @@ def pad(array: Array, pad_width: Any) -> Array:
     """
     if not isinstance(array, MXArray):
         return jnp.pad(array, pad_width)
-    return from_moved(shaping.pad("pad", as_stored("pad", array), pad_width))
+    return shaping.pad("pad", checked("pad", array), pad_width)
 
 
 def flip(array: Array, axis: int | Sequence[int] | None = None) -> Array:
@@ -125,7 +123,7 @@ def flip(array: Array, axis: int | Sequence[int] | None = None) -> Array:
     if not isinstance(array, MXArray):
         return jnp.flip(array, axis)
     axes = range(array.ndim) if axis is None else axis
-    return from_moved(shaping.flip("flip", as_stored("flip", array), axes))
+    return shaping.flip("flip", checked("flip", array), axes)
 
 
 def tile(array: Array, reps: int | Sequence[int]) -> Array:
@@ -136,7 +134,7 @@ def tile(array: Array, reps: int | Sequence[int]) -> Array:
     """
     if not isinstance(array, MXArray):
         return jnp.tile(array, reps)
-    return from_moved(shaping.tile("tile", as_stored("tile", array), reps))
+    return shaping.tile("tile", checked("tile", array), reps)
 
 
 def dynamic_update_slice(
@@ -157,4 +155,24 @@ def dynamic_update_slice(
         return lax.dynamic_update_slice(operand, update, start_indices)
     if not np.iterable(start_indices):
         raise TypeError(f"{operation}: got start_indices={start_indices!r}. Give one per axis.")
-    return from_moved(joining.update_slice(operation, parts[0], parts[1], list(start_indices)))
+    return joining.update_slice(operation, parts[0], parts[1], list(start_indices))
+
+
+def all_gather(
+    x: Array, axis_name: Any, *, axis: int = 0, tiled: bool = False, **options: Any
+) -> Array:
+    """Gather packed bytes from the devices of a `shard_map` axis, like `lax.all_gather`.
+
+    The parts are stacked along a new `axis` of the values, or with `tiled` joined along that one as
+    by `concatenate`. Other `options`, such as `to`, are those of `lax.all_gather`.
+
+    >>> gather = jax.vmap(lambda q: mx.ops.all_gather(q, "i", tiled=True), axis_name="i")
+    >>> gather(mx.quantize(jnp.ones((2, 32, 8)), mx.mxfp4, axis=1))
+    MXArray(float32[2,64,8], mxfp4, axis=-2)
+    """
+    if not isinstance(x, MXArray):
+        return lax.all_gather(x, axis_name, axis=axis, tiled=tiled, **options)
+    shape = checked("all_gather", x).shape
+    axis = checks.axis_from_end("all_gather", axis, shape if tiled else (*shape, 1))
+    gather = functools.partial(lax.all_gather, axis_name=axis_name, **options)
+    return joining.gathered("all_gather", x, gather, axis, tiled)

@@ -19,8 +19,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mx.array import MXArray
 from jax_mx.backend import current_backend
-from jax_mx.ops.values import widen
-from jax_mx.training import Recipe, dot_general
+from jax_mx.primitives.dequantize import widened
+from jax_mx.products import dot_general
+from jax_mx.recipe import Recipe
 
 
 class Geometry(NamedTuple):
@@ -92,13 +93,13 @@ def convolve(
         recipe = _leaving(recipe, "lhs")
     if not has_channel_blocks(rhs, geometry):
         recipe = _leaving(recipe, "rhs") if isinstance(rhs, MXArray) else recipe
-        rhs = widen(rhs, work)
+        rhs = widened(rhs, work)
     (n, c, *spatial), (o, i, *taps), out_spec = geometry.numbers
     groups = geometry.feature_groups * geometry.batch_groups
     w = rhs.transpose(*taps, i, o)
     *kernel, channels, features = w.shape
     w = w.reshape(math.prod(kernel), channels, groups, features // groups)
-    x = _patches(widen(lhs, work).transpose(n, *spatial, c), kernel, geometry)
+    x = _patches(widened(lhs, work).transpose(n, *spatial, c), kernel, geometry)
     if geometry.feature_groups > 1:
         x = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, channels), -2, 1)
     else:

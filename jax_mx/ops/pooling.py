@@ -12,13 +12,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_mx.array import MXArray
-from jax_mx.moves.shaping import integers
-from jax_mx.ops.values import Padding, operand, widen
-from jax_mx.primitives import checks
+from jax_mx import checks
+from jax_mx.array import MXArray, as_operand
+from jax_mx.checks import integers
+from jax_mx.primitives.dequantize import widened
 from jax_mx.primitives.saturating_cast import saturating_cast
 from jax_mx.primitives.scaling_truncf import scaling_truncf
-from jax_mx.primitives.tangents import tangent_dtype
+
+Padding = str | Sequence[tuple[int, int]]
 
 
 class _Window(NamedTuple):
@@ -89,9 +90,9 @@ def avg_pool(
     >>> mx.ops.avg_pool(jnp.ones((7, 7, 1), jnp.float8_e4m3fn), (7, 7))
     Array([[[1]]], dtype=float8_e4m3fn)
     """
-    x = operand("avg_pool", "x", x)
+    x = as_operand("avg_pool", "x", x, checks.float_array)
     window = _window("avg_pool", x.shape, window_shape, strides, padding)
-    sums = lax.reduce_window(widen(x, tangent_dtype(x.dtype)), 0.0, lax.add, *window)
+    sums = lax.reduce_window(widened(x), 0.0, lax.add, *window)
     counts = jnp.asarray(_counts(x.shape, window), sums.dtype)
     if not checks.is_wide(x.dtype):
         return scaling_truncf(sums, counts, x.dtype, saturate=False)
@@ -114,9 +115,9 @@ def max_pool(
     >>> mx.ops.max_pool(x, (2,), padding="SAME").ravel().tolist()
     [-2.0, -2.0, -448.0]
     """
-    x = operand("max_pool", "x", x)
+    x = as_operand("max_pool", "x", x, checks.float_array)
     window = _window("max_pool", x.shape, window_shape, strides, padding)
-    values = widen(x, tangent_dtype(x.dtype))
+    values = widened(x)
     largest = lax.reduce_window(values, -np.inf, lax.max, *window)
     # JAX 0.10.2 drops NaN from the maxima of a large array on CPU.
     has_nan = lax.reduce_window(jnp.isnan(values), False, lax.bitwise_or, *window)
@@ -132,8 +133,8 @@ def argmax(x: MXArray | ArrayLike, axis: int | None = None, *, keepdims: bool = 
     >>> int(mx.ops.argmax(mx.quantize(jnp.array([1.0, 6.0, 5.9]), mx.mxfp4)))
     1
     """
-    x = operand("argmax", "x", x)
+    x = as_operand("argmax", "x", x, checks.float_array)
     if axis is not None:
         axis = checks.axis_from_end("argmax", axis, x.shape)
-    values = widen(lax.stop_gradient(x), tangent_dtype(x.dtype))
+    values = widened(lax.stop_gradient(x))
     return jnp.argmax(values, axis, keepdims=keepdims)

@@ -1,1 +1,1 @@
-"""The primitives: argument checks, abstract evaluation, derivatives and batching."""
+"""The conversions: argument checks, result types, derivatives, batching and sharding."""

@@ -1,4 +1,8 @@
-"""What every primitive shares: eager evaluation, binding, result types and batching."""
+"""What every primitive shares: binding, eager evaluation, derivatives and batching.
+
+A primitive is bound to the leaves of its operands, with their structure as the parameter `tree`.
+Every rule gets the operands back as they were given: arrays, `MXArray`s, and None for absent ones.
+"""
 
 from __future__ import annotations
 
@@ -12,26 +16,43 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_mx import compat
-from jax_mx.primitives.sharding import mesh_of, resharded, spec_of
+from jax_mx.primitives.sharding import Split, mesh_of, resharded, spec_of
 
 T = TypeVar("T")
 
+# Each primitive's sharding rule, which takes its flat operands and its parameters.
+SPLITS: dict[Primitive, Callable[..., Split]] = {}
+
+
+def on_leaves(rule: Callable[..., T]) -> Callable[..., T]:
+    """Adapt a function of the operands to take their leaves and `tree`."""
+
+    def flat(*leaves: Any, tree: Any, **params: Any) -> T:
+        return rule(*tree.unflatten(leaves), **params)
+
+    return flat
+
 
 def define(
-    name: str, abstract_eval: Callable[..., Any], *, multiple_results: bool = False
+    name: str,
+    type_rule: Callable[..., Any],
+    split_rule: Callable[..., Split],
+    *,
+    multiple_results: bool = False,
 ) -> Primitive:
     """Create a primitive that runs eagerly by compiling itself."""
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
-    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_abstract_eval(on_leaves(type_rule))
+    SPLITS[primitive] = on_leaves(split_rule)
 
-    @functools.cache
+    @functools.lru_cache(maxsize=1024)
     def compiled(**params: Any) -> Callable[..., Any]:
-        return jax.jit(functools.partial(primitive.bind, **params))
+        return compat.jit_of_primitive(lambda *leaves: primitive.bind(*leaves, **params), name)
 
-    def evaluate(*operands: Any, **params: Any) -> Any:
+    def evaluate(*leaves: Any, **params: Any) -> Any:
         with jax.disable_jit(False):
-            return compiled(**params)(*operands)
+            return compiled(**params)(*leaves)
 
     primitive.def_impl(evaluate)
     return primitive
@@ -51,9 +72,9 @@ def varying_alike(tree: T) -> T:
     return jax.tree.map(aligned, tree) if varying else tree
 
 
-def bind(primitive: Primitive, *operands: jax.Array | None, **params: Any) -> Any:
-    """Apply `primitive` to the operands that are present, aligned for `shard_map`."""
-    return primitive.bind(*varying_alike([x for x in operands if x is not None]), **params)
+def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    leaves, tree = jax.tree.flatten(operands)
+    return primitive.bind(*varying_alike(leaves), tree=tree, **params)
 
 
 def is_zero(tangent: Any) -> bool:
@@ -65,6 +86,34 @@ def zero_tangent(x: jax.Array) -> Any:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
+def define_jvp(primitive: Primitive, rule: Callable[..., tuple[Any, Any]]) -> None:
+    """`rule` takes the operands, their tangents in the same structure, and the parameters."""
+
+    def flat(primals: Any, tangents: Any, *, tree: Any, **params: Any) -> tuple[Any, Any]:
+        return rule(tree.unflatten(primals), tree.unflatten(tangents), **params)
+
+    ad.primitive_jvps[primitive] = flat
+
+
+def define_transpose(primitive: Primitive, rule: Callable[..., jax.Array]) -> None:
+    """`rule` takes the result's cotangent and the operands, and gives the undefined one's."""
+
+    def flat(cotangent: Any, *leaves: Any, tree: Any, **params: Any) -> list[Any]:
+        operands, linear = tree.unflatten(leaves), list(map(ad.is_undefined_primal, leaves))
+        if sum(linear) != 1 or not any(map(ad.is_undefined_primal, operands)):
+            raise TypeError(
+                f"{name_of(primitive)}: can be transposed in one dense operand only. Use jax.vjp."
+            )
+        result = None if is_zero(cotangent) else rule(cotangent, *operands, **params)
+        return [result if is_linear else None for is_linear in linear]
+
+    ad.primitive_transposes[primitive] = flat
+
+
+def name_of(primitive: Primitive) -> str:
+    return primitive.name.removeprefix("mx_")
+
+
 def batch_at_front(
     axis_data: Any, operands: Sequence[Any], dims: Sequence[Any], shared: Sequence[bool]
 ) -> list[jax.Array]:
@@ -72,14 +121,14 @@ def batch_at_front(
 
     An operand that is `shared` gets an axis of size one instead, and is not copied.
     """
-    mesh, entry = mesh_of(*map(jax.typeof, operands)), compat.batch_mesh_axis(axis_data)
+    mesh, entry = mesh_of(operands), compat.batch_mesh_axis(axis_data)
 
     def moved(x: jax.Array, dim: int | None, is_shared: bool) -> jax.Array:
         if is_shared:
             return x[None]
         x = compat.batch_at_front(axis_data, x, dim)
-        spec = spec_of(jax.typeof(x))
-        return resharded(x, mesh, (entry, *spec[1:])) if entry and not spec[0] else x
+        spec = spec_of(x)
+        return resharded(x, mesh, jax.P(entry, *spec[1:])) if entry and not spec[0] else x
 
     def move_all(operands: Sequence[Any]) -> list[jax.Array]:
         return [moved(*each) for each in zip(operands, dims, shared, strict=True)]
@@ -107,7 +156,7 @@ def define_batching(
             kept = [dim is None and shared(i) for i, dim in enumerate(dims)]
             operands = batch_at_front(axis_data, operands, dims, kept)
             params = update(**params)
-        result = bind(primitive, *operands, **params)
+        result = primitive.bind(*varying_alike(operands), **params)
         dim = 0 if batched else None
         return result, [dim] * len(result) if primitive.multiple_results else dim
 

@@ -1,87 +1,102 @@
-"""Packed leaves back to values."""
+"""A packed array back to values."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.interpreters import ad
+from jax.typing import DTypeLike
 
-from jax_mx.backend import Backend
-from jax_mx.primitives import base
-from jax_mx.primitives.packing import Leaves, Packing, from_stored
-from jax_mx.primitives.sharding import (
-    mesh_of,
-    repeat_along,
-    require_whole_blocks,
-    result_type,
-    spec_of,
-)
-from jax_mx.primitives.tangents import tangent_dtype
+from jax_mx import checks
+from jax_mx.array import MXArray, Operand, RotatedArray, checked, length_of
+from jax_mx.backend import Backend, current_backend
+from jax_mx.primitives import base, hadamard, sharding
+from jax_mx.primitives.scaling_extf import scaling_extf
 
 
-def stored_values(
-    leaves: Sequence[Any], packing: Packing, dtype: np.dtype, backend: Backend
-) -> jax.Array:
-    """Dequantize, leaving the block axis last."""
-    return base.bind(dequantize_p, *leaves, packing=packing, axis=-1, dtype=dtype, backend=backend)
+def dequantize(q: MXArray | RotatedArray, dtype: DTypeLike | None = None) -> jax.Array:
+    """Return the values of `q`: each element times its scales in f32, rounded once to `dtype`.
+
+    `dtype` is `q.dtype` by default; for float64 the products are in f64. The gradient goes to a
+    straight-through source, and to f32 scales or a tensor scale given to `MXArray.from_packed`.
+    A `RotatedArray` gives its values with the rotation undone.
+
+    >>> mx.dequantize(mx.quantize(jnp.array([957.0]), mx.mxfp8), jnp.bfloat16).tolist()
+    [896.0]
+    """
+    packed = checked("dequantize", q.packed if isinstance(q, RotatedArray) else q)
+    dtype = checks.wide_dtype("dequantize", "dtype", q.dtype if dtype is None else dtype)
+    if not isinstance(q, RotatedArray):
+        return base.bind(dequantize_p, q, dtype=dtype, backend=current_backend())
+    rotated, signs = (
+        dequantize(packed, checks.work_dtype(q.dtype)),
+        hadamard.fixed_signs(q.hadamard),
+    )
+    return hadamard.unrotate(rotated, packed.axis, q.hadamard.size, signs, q.length, dtype)
 
 
-def stored_tangent(
-    flat: Sequence[Any],
-    flat_dot: Sequence[Any],
-    packing: Packing,
-    dtype: np.dtype,
-    backend: Backend,
-) -> jax.Array | None:
-    """The tangent of `stored_values`, or None if no leaf has one.
+def widened(x: Operand, dtype: Any = None) -> jax.Array:
+    """The values of a packed array or of any float array, by default in f32 or better."""
+    dtype = checks.work_dtype(x.dtype) if dtype is None else dtype
+    if isinstance(x, MXArray):
+        return dequantize(x, dtype)
+    # Unlike `astype`, this saturates a narrow gradient and warns about it.
+    return x.astype(dtype) if checks.is_wide(x.dtype) else scaling_extf(x, 1.0, dtype)
+
+
+def check_shards(operation: str, *operands: Any) -> None:
+    sharding.require_summed(operation, operands)
+    for q in operands:
+        if isinstance(q, MXArray):
+            sharding.require_whole_blocks(operation, q, q.axis, q.format.block_size)
+
+
+def tangent_of_values(x: Operand, dot: Any, dtype: np.dtype, backend: Backend) -> jax.Array | None:
+    """The tangent of an operand's values, or None if no leaf has one. `dtype` is a packed one's.
 
     The carrier's tangent passes unchanged. The values are also linear in f32 block scales and in
     the tensor scale, which lets scales given to `from_packed` be learned.
     """
-    leaves, dots = packing.leaves(flat), packing.leaves(flat_dot)
-    work = tangent_dtype(dtype)
+    if not isinstance(x, MXArray):
+        return None if base.is_zero(dot) else dot
 
-    def values(leaves: Leaves) -> jax.Array:
-        plain = Packing(packing.format, packing.length)
-        return stored_values(leaves[:3], plain, work, backend)
+    def with_ones_for(name: str) -> jax.Array:
+        changes: Any = {name: jnp.ones_like(getattr(x, name)), "carrier": None, "axis": -1}
+        q, work = dataclasses.replace(x, **changes), checks.work_dtype(dtype)
+        return sharding.unmarked(base.bind(dequantize_p, q, dtype=work, backend=backend))
+
+    def factor(tangent: jax.Array) -> jax.Array:
+        return sharding.unmarked(tangent).astype(checks.work_dtype(dtype))
 
     terms = []
-    if packing.straight_through and not base.is_zero(dots.carrier):
-        terms.append(dots.carrier)
-    if packing.format.scale == "f32" and not base.is_zero(dots.scales):
-        repeated = repeat_along(dots.scales, packing.format.block_size, -1)
-        elements = values(leaves._replace(scales=jnp.ones_like(leaves.scales)))
-        terms.append(elements * repeated[..., : packing.length])
-    if packing.format.has_tensor_scale and not base.is_zero(dots.tensor_scale):
-        unscaled = values(leaves._replace(tensor_scale=jnp.ones_like(leaves.tensor_scale)))
-        terms.append(unscaled * dots.tensor_scale[..., None])
-    return sum(terms[1:], terms[0]).astype(dtype) if terms else None
+    if x.carrier is not None and not base.is_zero(dot.carrier):
+        terms.append(dot.carrier.astype(checks.work_dtype(dtype)))
+    if x.format.scale == "f32" and not base.is_zero(dot.scales):
+        repeated = sharding.repeat_along(factor(dot.scales), x.format.block_size, -1)
+        terms.append(with_ones_for("scales") * repeated[..., : length_of(x)])
+    if x.format.has_tensor_scale and not base.is_zero(dot.tensor_scale):
+        terms.append(with_ones_for("tensor_scale") * factor(dot.tensor_scale)[..., None])
+    return jnp.moveaxis(sum(terms[1:], terms[0]).astype(dtype), -1, x.axis) if terms else None
 
 
-def check_shards(operation: str, data: ShapedArray, packing: Packing) -> None:
-    entry, block = spec_of(data)[-1], packing.format.block_size
-    require_whole_blocks(operation, mesh_of(data), entry, packing.length, block)
+def _dequantize_type(q: MXArray, *, dtype: np.dtype, **_: Any) -> ShapedArray:
+    check_shards("dequantize", q)
+    return sharding.result_type([q], dtype)
 
 
-def _dequantize_abstract_eval(
-    data: ShapedArray, *others: ShapedArray, packing: Packing, axis: int, dtype: np.dtype, **_: Any
-) -> ShapedArray:
-    check_shards("dequantize", data, packing)
-    shape = from_stored((*data.shape[:-1], packing.length), axis)
-    return result_type([data], dtype, shape, from_stored(spec_of(data), axis))
+def _dequantize_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    result = base.bind(dequantize_p, *primals, **params)
+    tangent = tangent_of_values(primals[0], tangents[0], **params)
+    if tangent is None:
+        return result, base.zero_tangent(result)
+    like = jax.typeof(result).sharding
+    return result, sharding.resharded(tangent, like.mesh, like.spec)
 
 
-def _dequantize_jvp(primals: Any, tangents: Any, *, axis: int, **params: Any) -> tuple[Any, Any]:
-    result = base.bind(dequantize_p, *primals, axis=axis, **params)
-    tangent = stored_tangent(primals, tangents, **params)
-    return result, base.zero_tangent(result) if tangent is None else jnp.moveaxis(tangent, -1, axis)
-
-
-dequantize_p = base.define("mx_dequantize", _dequantize_abstract_eval)
-ad.primitive_jvps[dequantize_p] = _dequantize_jvp
+dequantize_p = base.define("mx_dequantize", _dequantize_type, sharding.axis_by_axis)
+base.define_jvp(dequantize_p, _dequantize_jvp)
 base.define_batching(dequantize_p)

@@ -4,7 +4,7 @@ A stochastic primitive takes a last operand `seed` and a parameter `strides`. Th
 `uint32[*batch, 2]`, where `batch` is the leading axes that `vmap` added to the input. An element's
 counter is `seed[..., 0] + sum(index * strides)` modulo 2^32. The strides are those of the whole
 array as the user sees it, and zero along `batch`, so a shard only adds its offset to the seed.
-`strides=None` means rounding to nearest, with no seed.
+Both are None when rounding to nearest.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+
+from jax_mx.primitives.sharding import Labels, Split
 
 Strides = tuple[int, ...]
 
@@ -77,9 +80,32 @@ def seed_and_strides(
         return None, None
     check_key(operation, key)
     words = key if key.dtype == np.uint32 else jax.random.key_data(key)
-    return _digest(words), tuple(math.prod(shape[i + 1 :]) % 2**32 for i in range(len(shape)))
+    return _digest(words), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def wrapped(count: Any) -> Any:
+    """A size, which may be symbolic, modulo 2^32."""
+    if jax.export.is_symbolic_dim(count):
+        return jnp.asarray(count).astype(np.uint32)
+    return np.uint32(count % 2**32)
 
 
 def batched(*, strides: Strides | None, **params: Any) -> dict[str, Any]:
     """The parameters under `vmap`: the mapped axis does not advance the counter."""
     return {**params, "strides": None if strides is None else (0, *strides)}
+
+
+def seeded(seed: Any, operands: list[Labels], results: list[Labels], **options: Any) -> Split:
+    """The `Split` of a primitive whose seed follows `operands`, and rounds the first of them."""
+    if seed is None:
+        return Split([*operands, ()], results, **options)
+
+    def localize(axes: Any, x: jax.Array, *others: Any, **params: Any) -> Any:
+        offset = np.uint32(0)  # The counter of this shard's first element.
+        for label, size, stride in zip(operands[0], x.shape, params["strides"], strict=True):
+            if axes[label]:
+                offset += lax.axis_index(axes[label]).astype(np.uint32) * wrapped(size * stride)
+        return (x, *others[:-1], others[-1].at[..., 0].add(offset)), params
+
+    labels = [*operands[0][: seed.ndim - 1], None]
+    return Split([*operands, labels], results, localize=localize, **options)

@@ -11,8 +11,9 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jax_mx.primitives import base, checks
-from jax_mx.primitives.sharding import mesh_of, require_whole_blocks, result_type, spec_of
+from jax_mx import checks
+from jax_mx.primitives import base
+from jax_mx.primitives.sharding import axis_by_axis, require_whole_blocks, result_type
 
 
 def pack(codes: ArrayLike, bits: int) -> jax.Array:
@@ -62,27 +63,23 @@ def _check_last_axis(operation: str, shape: tuple[int, ...], bits: int, unit_bit
         )
 
 
-def _check_shards(operation: str, x: ShapedArray, group: int) -> None:
-    require_whole_blocks(operation, mesh_of(x), spec_of(x)[-1], x.shape[-1], group, "group")
-
-
-def _pack_abstract_eval(codes: ShapedArray, *, bits: int) -> ShapedArray:
-    _check_shards("pack", codes, math.lcm(bits, 8) // bits)
+def _pack_type(codes: ShapedArray, *, bits: int) -> ShapedArray:
+    require_whole_blocks("pack", codes, -1, math.lcm(bits, 8) // bits, "group")
     return result_type([codes], jnp.uint8, (*codes.shape[:-1], codes.shape[-1] * bits // 8))
 
 
-def _unpack_abstract_eval(data: ShapedArray, *, bits: int, signed: bool) -> ShapedArray:
-    _check_shards("unpack", data, math.lcm(bits, 8) // 8)
+def _unpack_type(data: ShapedArray, *, bits: int, signed: bool) -> ShapedArray:
+    require_whole_blocks("unpack", data, -1, math.lcm(bits, 8) // 8, "group")
     shape = (*data.shape[:-1], data.shape[-1] * 8 // bits)
     return result_type([data], jnp.int8 if signed else jnp.uint8, shape)
 
 
-def _define(name: str, abstract_eval: Any) -> Any:
-    primitive = base.define(name, abstract_eval)
+def _define(name: str, type_rule: Any) -> Any:
+    primitive = base.define(name, type_rule, axis_by_axis)
     ad.defjvp(primitive, None)  # Integers in, integers out: the tangent is JAX's empty float0.
     base.define_batching(primitive)
     return primitive
 
 
-pack_p = _define("mx_pack", _pack_abstract_eval)
-unpack_p = _define("mx_unpack", _unpack_abstract_eval)
+pack_p = _define("mx_pack", _pack_type)
+unpack_p = _define("mx_unpack", _unpack_type)

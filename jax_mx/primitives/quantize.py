@@ -1,4 +1,4 @@
-"""Block quantization, to packed leaves or straight back to values."""
+"""Block quantization, to a packed array or straight back to values."""
 
 from __future__ import annotations
 
@@ -9,26 +9,63 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.interpreters import ad
 from jax.typing import ArrayLike
 
+from jax_mx import checks
+from jax_mx.array import MXArray, extents, to_stored
+from jax_mx.array.scales import per_row
 from jax_mx.backend import current_backend
 from jax_mx.formats import Format, as_format, as_scale_rule
-from jax_mx.primitives import base, checks, noise
-from jax_mx.primitives.packing import to_stored
-from jax_mx.primitives.sharding import (
-    mesh_of,
-    require_whole_blocks,
-    resharded,
-    result_type,
-    spec_of,
-)
-from jax_mx.primitives.tensor_scale import (
-    check_positive,
-    computed_tensor_scale,
-    per_row,
-    without_nan,
-)
+from jax_mx.primitives import base, noise, sharding
+from jax_mx.primitives.block_scales import stored_scales
+from jax_mx.primitives.sharding import Split, result_type, spec_of
+from jax_mx.primitives.tensor_scale import check_positive, computed_tensor_scale, without_nan
+
+
+def quantize(
+    x: ArrayLike,
+    format: Format | str,
+    *,
+    axis: int = -1,
+    scale_rule: str | None = None,
+    key: jax.Array | None = None,
+    scales: ArrayLike | None = None,
+    tensor_scale: ArrayLike | None = None,
+    block_rows: int = 1,
+    straight_through: bool = False,
+) -> MXArray:
+    """Quantize the f32, bf16, f16 or f64 array `x` in blocks, and return it packed.
+
+    - `format`: a `Format`, or the name of one in any letter case.
+    - `axis`: the axis along which blocks run. It may have any length. For a matrix product,
+      choose the contracted one.
+    - `scale_rule`: for E8M0 scales "floor" (the default), "ceil", "rceil", "even" or "mse"; for
+      E4M3 scales "nearest" (the default) or "mse"; for f32 scales "nearest".
+    - `key`: a JAX random key, with which elements round stochastically instead of to nearest even.
+    - `scales`: the block scales by value, in place of a rule. They have the axes of `x`, with one
+      entry per block along `axis`, or size 1 to broadcast. One that the format cannot store exactly
+      is an error. Values beyond the range of a block clip.
+    - `tensor_scale`: for E4M3 scales, a positive scalar or one value per row, in place of the one
+      computed from the largest finite magnitude.
+    - `block_rows`: how many rows share each scale. They run along the last of the other axes.
+    - `straight_through`: pass the gradient of the values to `x` unchanged, with scales held
+      constant. Without it, differentiating raises a TypeError.
+
+    A block with a NaN or an infinity decodes to NaN.
+
+    >>> q = mx.quantize(jnp.array([5.5, 1.0]), mx.mxfp4)
+    >>> q.scales.tolist(), mx.dequantize(q).tolist()
+    ([127], [6.0, 1.0])
+    """
+    (x, tensor_scale, *others), params = _arguments(
+        "quantize", x, format, axis, scale_rule, key, scales, tensor_scale, block_rows
+    )
+    format, axis = as_format("quantize", format), params["axis"]
+    source = lax.stop_gradient(x) if straight_through else x
+    data, stored = base.bind(quantize_p, source, tensor_scale, *others, **params)
+    carrier = jnp.moveaxis(x, axis, -1) if straight_through else None
+    length = None if x.shape[axis] % format.block_size == 0 else x.shape[axis]
+    return MXArray(data, stored, tensor_scale, carrier, format, x.dtype, axis, length)
 
 
 def fake_quantize(
@@ -38,6 +75,7 @@ def fake_quantize(
     axis: int = -1,
     scale_rule: str | None = None,
     key: jax.Array | None = None,
+    scales: ArrayLike | None = None,
     tensor_scale: ArrayLike | None = None,
     block_rows: int = 1,
     straight_through: bool = True,
@@ -50,29 +88,29 @@ def fake_quantize(
     >>> mx.fake_quantize(jnp.array([5.0, 1.2, -0.3]), mx.mxfp4).tolist()
     [4.0, 1.0, -0.5]
     """
-    operands, params = quantize_arguments(
-        "fake_quantize", x, format, axis, scale_rule, key, tensor_scale, block_rows
+    operands, params = _arguments(
+        "fake_quantize", x, format, axis, scale_rule, key, scales, tensor_scale, block_rows
     )
     return base.bind(fake_quantize_p, *operands, **params)
 
 
-def quantize_arguments(
+def _arguments(
     operation: str,
     x: Any,
     format: Format | str,
     axis: int,
     scale_rule: str | None,
     key: Any,
+    scales: Any,
     tensor_scale: Any,
     block_rows: int,
-) -> tuple[tuple[jax.Array, jax.Array | None, jax.Array | None], dict[str, Any]]:
-    """Check the user's options; return the operands `(x, tensor_scale, seed)` and parameters."""
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Check the user's options, and return the primitive's operands and parameters."""
     x = checks.wide_array(operation, "x", x)
+    sharding.require_summed(operation, x)
     format = as_format(operation, format)
     axis = checks.axis_from_end(operation, axis, x.shape)
-    scale_rule = as_scale_rule(operation, format, scale_rule)
     rows = to_stored(x.shape, axis)[:-1]
-    placement = mesh_of(jax.typeof(x)), to_stored(spec_of(jax.typeof(x)), axis)[:-1]
     checks.require_static(operation, block_rows=block_rows)
     if not isinstance(block_rows, int | np.integer) or block_rows < 1:
         raise ValueError(f"{operation}: block_rows must be a positive integer, got {block_rows!r}.")
@@ -80,44 +118,68 @@ def quantize_arguments(
         raise ValueError(
             f"{operation}: block_rows={block_rows} needs at least two axes, got shape {x.shape}."
         )
+    if scales is not None:
+        if scale_rule is not None or block_rows > 1:
+            raise ValueError(
+                f"{operation}: scale_rule and block_rows choose scales, but scales are given. "
+                "Leave out one or the other."
+            )
+        scales = stored_scales(operation, scales, format, x.shape, axis)
     if tensor_scale is not None:
         given, tensor_scale = tensor_scale, per_row(operation, tensor_scale, format, rows)
         check_positive(operation, given)
-        tensor_scale = without_nan(lax.stop_gradient(tensor_scale))
+        tensor_scale = without_nan(sharding.unmarked(lax.stop_gradient(tensor_scale)))
     elif format.has_tensor_scale:
         tensor_scale = per_row(operation, computed_tensor_scale(x, format), format, rows)
     if tensor_scale is not None:
-        tensor_scale = resharded(tensor_scale, *placement)
+        spec = jax.P(*to_stored(spec_of(x), axis)[:-1])
+        tensor_scale = sharding.resharded(tensor_scale, sharding.mesh_of(x), spec)
     seed, strides = noise.seed_and_strides(operation, key, x.shape)
-    return (x, tensor_scale, seed), {
+    return (x, tensor_scale, scales, seed), {
         "format": format,
         "axis": axis,
-        "scale_rule": scale_rule,
+        "scale_rule": as_scale_rule(operation, format, scale_rule),
         "block_rows": int(block_rows),
         "strides": strides,
         "backend": current_backend(),
     }
 
 
-def _check_shards(
-    operation: str, x: ShapedArray, *, format: Format, axis: int, block_rows: int, **_: Any
-) -> None:
-    shape, spec = to_stored(x.shape, axis), to_stored(spec_of(x), axis)
-    require_whole_blocks(operation, mesh_of(x), spec[-1], shape[-1], format.block_size)
-    if block_rows > 1:
-        require_whole_blocks(operation, mesh_of(x), spec[-2], shape[-2], block_rows)
+def _blocks(x: ShapedArray, *, format: Format, axis: int, block_rows: int, **_: Any) -> Any:
+    """By axis, how many values share a scale."""
+    *others, last = to_stored(range(x.ndim), axis)
+    return {last: format.block_size} | ({others[-1]: block_rows} if block_rows > 1 else {})
 
 
-def _quantize_abstract_eval(
-    x: ShapedArray, *others: ShapedArray, format: Format, axis: int, **params: Any
-) -> tuple[ShapedArray, ShapedArray]:
-    _check_shards("quantize", x, format=format, axis=axis, **params)
+def _fake_quantize_type(
+    x: ShapedArray, *others: Any, operation: str = "fake_quantize", **params: Any
+) -> ShapedArray:
+    for axis, size in _blocks(x, **params).items():
+        sharding.require_whole_blocks(operation, x, axis, size)
+    return result_type([x], x.dtype)
+
+
+def _quantize_type(x: ShapedArray, *others: Any, **params: Any) -> list[ShapedArray]:
+    _fake_quantize_type(x, operation="quantize", **params)
+    format, axis = params["format"], params["axis"]
     *rows, length = to_stored(x.shape, axis)
-    spec, blocks = to_stored(spec_of(x), axis), format.blocks(length)
-    return (
-        result_type([x], jnp.uint8, (*rows, blocks * format.block_bytes), spec),
-        result_type([x], format.scale_dtype, (*rows, blocks), spec),
-    )
+    sizes, spec = extents(format, length), jax.P(*to_stored(spec_of(x), axis))
+    return [
+        result_type([x], jnp.uint8, (*rows, sizes["data"]), spec),
+        result_type([x], format.scale_dtype, (*rows, sizes["scales"]), spec),
+    ]
+
+
+def _fake_quantize_split(x: ShapedArray, *others: Any, **params: Any) -> Split:
+    axes = range(x.ndim)
+    stored = to_stored(axes, params["axis"])
+    pieces = {i: sharding.whole(x.shape[i], size) for i, size in _blocks(x, **params).items()}
+    return noise.seeded(others[-1], [axes, stored, stored], [axes], pieces=pieces)
+
+
+def _quantize_split(*operands: Any, **params: Any) -> Split:
+    split = _fake_quantize_split(*operands, **params)
+    return split._replace(results=[split.operands[1]] * 2)
 
 
 def _quantize_jvp(primals: Any, tangents: Any, **_: Any) -> Any:
@@ -130,22 +192,15 @@ def _quantize_jvp(primals: Any, tangents: Any, **_: Any) -> Any:
     )
 
 
-def _fake_quantize_abstract_eval(
-    x: ShapedArray, *others: ShapedArray, **params: Any
-) -> ShapedArray:
-    _check_shards("fake_quantize", x, **params)
-    return result_type([x], x.dtype)
-
-
 def _fake_quantize_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     return base.bind(fake_quantize_p, *primals, **params), tangents[0]
 
 
-# Operands: x, then the tensor scale per row if the format has one, then the seed if stochastic.
-quantize_p = base.define("mx_quantize", _quantize_abstract_eval, multiple_results=True)
-ad.primitive_jvps[quantize_p] = _quantize_jvp
+# The operands are x and, each if there is one, the tensor scale per row, stored scales and a seed.
+quantize_p = base.define("mx_quantize", _quantize_type, _quantize_split, multiple_results=True)
+base.define_jvp(quantize_p, _quantize_jvp)
 base.define_batching(quantize_p, update=noise.batched)
 
-fake_quantize_p = base.define("mx_fake_quantize", _fake_quantize_abstract_eval)
-ad.primitive_jvps[fake_quantize_p] = _fake_quantize_jvp
+fake_quantize_p = base.define("mx_fake_quantize", _fake_quantize_type, _fake_quantize_split)
+base.define_jvp(fake_quantize_p, _fake_quantize_jvp)
 base.define_batching(fake_quantize_p, update=noise.batched)

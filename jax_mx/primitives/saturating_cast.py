@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_mx import checks
 from jax_mx.backend import current_backend
+from jax_mx.checks import work_dtype
 from jax_mx.formats import Element
-from jax_mx.primitives import base, checks, noise
+from jax_mx.primitives import base, noise
 from jax_mx.primitives.scaling_extf import widen_tangent
-from jax_mx.primitives.sharding import result_type
-from jax_mx.primitives.tangents import cast_tangent, tangent_dtype
+from jax_mx.primitives.sharding import Split, cast_operand, result_type
+from jax_mx.primitives.tangents import cast_tangent
 
 
 def saturating_cast(
@@ -43,7 +44,7 @@ def saturating_cast(
     >>> float(mx.saturating_cast(1000.0, jnp.float8_e4m3fn))
     448.0
     """
-    x = checks.float_array("saturating_cast", "x", x)
+    x = cast_operand("saturating_cast", "x", x)
     element, result = narrow_target("saturating_cast", dtype, store_as)
     seed, strides = noise.seed_and_strides("saturating_cast", key, x.shape)
     return base.bind(
@@ -73,18 +74,20 @@ def narrow_target(operation: str, dtype: Any, store_as: Any) -> tuple[Element, n
 
 def saturates(value: jax.Array, element: Element) -> jax.Array:
     """Where `value` lies beyond the element's range, and so passes no gradient."""
-    return jnp.abs(lax.stop_gradient(value).astype(tangent_dtype(value.dtype))) > element.max
+    return jnp.abs(lax.stop_gradient(value).astype(work_dtype(value.dtype))) > element.max
 
 
-def _saturating_cast_abstract_eval(
-    x: ShapedArray, *seed: ShapedArray, dtype: np.dtype, **_: Any
-) -> ShapedArray:
+def _saturating_cast_type(x: ShapedArray, seed: Any, *, dtype: np.dtype, **_: Any) -> ShapedArray:
     return result_type([x], dtype)
+
+
+def _saturating_cast_split(x: ShapedArray, seed: Any, **_: Any) -> Split:
+    return noise.seeded(seed, [range(x.ndim)], [range(x.ndim)])
 
 
 def _saturating_cast_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     x, backend = primals[0], params["backend"]
-    tangent = widen_tangent("saturating_cast", tangents[0], tangent_dtype(x.dtype), backend)
+    tangent = widen_tangent("saturating_cast", tangents[0], work_dtype(x.dtype), backend)
     tangent = jnp.where(saturates(x, params["element"]), 0, tangent)
     return (
         base.bind(saturating_cast_p, *primals, **params),
@@ -92,6 +95,6 @@ def _saturating_cast_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[ja
     )
 
 
-saturating_cast_p = base.define("mx_saturating_cast", _saturating_cast_abstract_eval)
-ad.primitive_jvps[saturating_cast_p] = _saturating_cast_jvp
+saturating_cast_p = base.define("mx_saturating_cast", _saturating_cast_type, _saturating_cast_split)
+base.define_jvp(saturating_cast_p, _saturating_cast_jvp)
 base.define_batching(saturating_cast_p, update=noise.batched)

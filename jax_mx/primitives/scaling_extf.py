@@ -13,12 +13,15 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_mx import checks
 from jax_mx.backend import Backend, current_backend
+from jax_mx.checks import work_dtype
 from jax_mx.formats import E8M0_DTYPE
-from jax_mx.primitives import base, checks
+from jax_mx.primitives import base, noise
 from jax_mx.primitives.sharding import (
+    Split,
     axis_names,
-    broadcast_spec,
+    cast_operand,
     mesh_of,
     repeat_along,
     require_whole_blocks,
@@ -26,7 +29,7 @@ from jax_mx.primitives.sharding import (
     result_type,
     spec_of,
 )
-from jax_mx.primitives.tangents import cast_tangent, tangent_dtype
+from jax_mx.primitives.tangents import cast_tangent
 
 
 def scaling_extf(
@@ -57,11 +60,11 @@ def scaling_extf(
 def scaled_operands(operation: str, x: Any, scale: Any) -> tuple[jax.Array, jax.Array]:
     """Give `x` and `scale` one rank, with each dimension of `scale` dividing that of `x`."""
     # As in jax.numpy, a Python number does not promote the other operand to f64.
-    work = tangent_dtype(*(v.dtype for v in (x, scale) if checks.has_own_dtype(v)))
+    work = work_dtype(*(v.dtype for v in (x, scale) if checks.has_own_dtype(v)))
     if checks.has_own_dtype(x) or checks.has_own_dtype(scale):
         x, scale = (checks.weak_as(v, work) for v in (x, scale))
-    x = checks.float_array(operation, "x", x)
-    scale = checks.float_array(operation, "scale", scale)
+    x = cast_operand(operation, "x", x)
+    scale = cast_operand(operation, "scale", scale)
     rank = max(x.ndim, scale.ndim)
     sizes, counts = ((1,) * (rank - v.ndim) + v.shape for v in (x, scale))
     for size, count in zip(sizes, counts, strict=True):
@@ -92,8 +95,9 @@ def scale_tangent(
     if params["exponent_only"]:  # The exponent follows the magnitude.
         negative = jnp.signbit(lax.stop_gradient(scale).astype(like.dtype))
         tangent = jnp.where(negative, -tangent, tangent)
-    repeated, aval = repeat_blocks(tangent, like.shape), jax.typeof(like)
-    return resharded(repeated, mesh_of(aval), broadcast_spec(spec_of(aval), repeated.shape))
+    repeated = repeat_blocks(tangent, like.shape)
+    entries = zip(spec_of(like), repeated.shape, strict=True)
+    return resharded(repeated, mesh_of(like), jax.P(*(None if n == 1 else e for e, n in entries)))
 
 
 def widen_tangent(operation: str, tangent: jax.Array, dtype: Any, backend: Backend) -> jax.Array:
@@ -113,13 +117,19 @@ def scaled_type(operation: str, x: ShapedArray, scale: ShapedArray, dtype: np.dt
         own or (None if taken & set(axis_names(other)) else other)
         for own, other in zip(spec_of(x), spec_of(scale), strict=True)
     ]
-    for entry, size, count in zip(spec, x.shape, scale.shape, strict=True):
-        if entry is not None and count != 1:
-            require_whole_blocks(operation, mesh_of(x, scale), entry, size, size // count)
-    return result_type([x, scale], dtype, spec=spec)
+    result = result_type([x, scale], dtype, spec=spec)
+    for axis, count in enumerate(scale.shape):
+        if spec[axis] is not None and count != 1:
+            require_whole_blocks(operation, result, axis, x.shape[axis] // count)
+    return result
 
 
-def _scaling_extf_abstract_eval(
+def scaled_split(x: ShapedArray, scale: ShapedArray, seed: Any = None, **_: Any) -> Split:
+    axes = range(x.ndim)
+    return noise.seeded(seed, [axes, [None if scale.shape[i] == 1 else i for i in axes]], [axes])
+
+
+def _scaling_extf_type(
     x: ShapedArray, scale: ShapedArray, *, dtype: np.dtype, **_: Any
 ) -> ShapedArray:
     return scaled_type("scaling_extf", x, scale, dtype)
@@ -127,7 +137,7 @@ def _scaling_extf_abstract_eval(
 
 def _scaling_extf_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     (x, scale), (x_dot, scale_dot) = primals, tangents
-    backend, work = params["backend"], tangent_dtype(x.dtype, scale.dtype)
+    backend, work = params["backend"], work_dtype(x.dtype, scale.dtype)
 
     # Tangents go through this primitive too, because XLA's own arithmetic would flush the scale
     # of a zero block, 2^-127, to zero.
@@ -147,19 +157,17 @@ def _scaling_extf_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.A
     return base.bind(scaling_extf_p, x, scale, **params), tangent
 
 
-def _scaling_extf_transpose(ct: Any, x: Any, scale: Any, **params: Any) -> list[Any]:
-    if not ad.is_undefined_primal(x) or ad.is_undefined_primal(scale):
+def _scaling_extf_transpose(ct: Any, x: Any, scale: Any, **params: Any) -> jax.Array:
+    if not ad.is_undefined_primal(x):
         raise TypeError("scaling_extf: can be transposed in x only. Use jax.vjp for the scale.")
-    if base.is_zero(ct):
-        return [None, None]
-    work = tangent_dtype(x.aval.dtype, scale.dtype)
+    work = work_dtype(x.aval.dtype, scale.dtype)
     ct = base.bind(scaling_extf_p, ct, scale, **{**params, "dtype": work})
-    ct = resharded(ct, mesh_of(x.aval, jax.typeof(ct)), spec_of(x.aval))
-    return [cast_tangent("scaling_extf", ct, x.aval.dtype, params["backend"]), None]
+    ct = resharded(ct, mesh_of(x.aval, ct), x.aval.sharding.spec)
+    return cast_tangent("scaling_extf", ct, x.aval.dtype, params["backend"])
 
 
 # `divide=True` gives `x / scale`. Only derivative rules use it.
-scaling_extf_p = base.define("mx_scaling_extf", _scaling_extf_abstract_eval)
-ad.primitive_jvps[scaling_extf_p] = _scaling_extf_jvp
-ad.primitive_transposes[scaling_extf_p] = _scaling_extf_transpose
+scaling_extf_p = base.define("mx_scaling_extf", _scaling_extf_type, scaled_split)
+base.define_jvp(scaling_extf_p, _scaling_extf_jvp)
+base.define_transpose(scaling_extf_p, _scaling_extf_transpose)
 base.define_batching(scaling_extf_p, shared=lambda position: position == 1)

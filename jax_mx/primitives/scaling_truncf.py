@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx.backend import current_backend
+from jax_mx.checks import work_dtype
 from jax_mx.primitives import base, noise
 from jax_mx.primitives.saturating_cast import narrow_target, saturates
 from jax_mx.primitives.scaling_extf import (
     scale_tangent,
     scaled_operands,
+    scaled_split,
     scaled_type,
     scaling_extf_p,
     widen_tangent,
 )
-from jax_mx.primitives.tangents import cast_tangent, tangent_dtype
+from jax_mx.primitives.tangents import cast_tangent
 
 
 def scaling_truncf(
@@ -62,15 +63,15 @@ def scaling_truncf(
     )
 
 
-def _scaling_truncf_abstract_eval(
-    x: ShapedArray, scale: ShapedArray, *seed: ShapedArray, dtype: np.dtype, **_: Any
+def _scaling_truncf_type(
+    x: ShapedArray, scale: ShapedArray, seed: Any, *, dtype: np.dtype, **_: Any
 ) -> ShapedArray:
     return scaled_type("scaling_truncf", x, scale, dtype)
 
 
 def _scaling_truncf_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     (x, scale), (x_dot, scale_dot) = primals[:2], tangents[:2]
-    backend, work = params["backend"], tangent_dtype(x.dtype, scale.dtype)
+    backend, work = params["backend"], work_dtype(x.dtype, scale.dtype)
 
     def divided(value: jax.Array) -> jax.Array:
         options = {"exponent_only": params["exponent_only"], "backend": backend}
@@ -98,6 +99,6 @@ def _scaling_truncf_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax
     )
 
 
-scaling_truncf_p = base.define("mx_scaling_truncf", _scaling_truncf_abstract_eval)
-ad.primitive_jvps[scaling_truncf_p] = _scaling_truncf_jvp
+scaling_truncf_p = base.define("mx_scaling_truncf", _scaling_truncf_type, scaled_split)
+base.define_jvp(scaling_truncf_p, _scaling_truncf_jvp)
 base.define_batching(scaling_truncf_p, shared=lambda position: position == 1, update=noise.batched)

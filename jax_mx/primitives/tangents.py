@@ -8,15 +8,13 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.interpreters import ad
 
 from jax_mx.backend import Backend
+from jax_mx.checks import is_wide
 from jax_mx.primitives import base
-from jax_mx.primitives.checks import is_wide
-from jax_mx.primitives.sharding import result_type
+from jax_mx.primitives.sharding import axis_by_axis, result_type
 
 
 class GradientWarning(UserWarning):
@@ -50,34 +48,19 @@ def cast_tangent(operation: str, tangent: jax.Array, dtype: Any, backend: Backen
     return base.bind(tangent_cast_p, tangent, dtype=np.dtype(dtype), backend=backend)
 
 
-@jax.custom_jvp
-def stored_bits(x: jax.Array) -> jax.Array:
-    """The bytes of an 8-bit array. A plain bitcast would silently drop its tangent."""
-    return jax.lax.bitcast_convert_type(x, jnp.uint8)
-
-
-@stored_bits.defjvp
-def _stored_bits_jvp(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        f"MXArray.from_packed: a {primals[0].dtype} array is stored as bytes, which cannot carry "
-        "a gradient. Hold it constant with lax.stop_gradient, or use "
-        "mx.quantize(..., straight_through=True)."
-    )
-
-
-def tangent_dtype(*dtypes: Any) -> np.dtype:
-    """The type in which a derivative rule computes: f32, or f64 if an operand is."""
-    return np.dtype(jnp.float64 if any(d == jnp.float64 for d in dtypes) else jnp.float32)
-
-
-def _tangent_cast_abstract_eval(x: ShapedArray, *, dtype: np.dtype, **_: Any) -> ShapedArray:
+def _tangent_cast_type(x: ShapedArray, *, dtype: np.dtype, **_: Any) -> ShapedArray:
     return result_type([x], dtype)
 
 
-def _tangent_cast_transpose(ct: Any, x: Any, *, dtype: np.dtype, backend: Backend) -> list[Any]:
-    return [base.bind(tangent_cast_p, ct, dtype=x.aval.dtype, backend=backend)]
+def _tangent_cast_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    return tuple(base.bind(tangent_cast_p, *x, **params) for x in (primals, tangents))
 
 
-tangent_cast_p = base.define("mx_tangent_cast", _tangent_cast_abstract_eval)
-ad.deflinear2(tangent_cast_p, _tangent_cast_transpose)
+def _tangent_cast_transpose(ct: Any, x: Any, *, dtype: np.dtype, backend: Backend) -> jax.Array:
+    return base.bind(tangent_cast_p, ct, dtype=x.aval.dtype, backend=backend)
+
+
+tangent_cast_p = base.define("mx_tangent_cast", _tangent_cast_type, axis_by_axis)
+base.define_jvp(tangent_cast_p, _tangent_cast_jvp)
+base.define_transpose(tangent_cast_p, _tangent_cast_transpose)
 base.define_batching(tangent_cast_p)

@@ -12,34 +12,14 @@ from jax.core import ShapedArray
 
 from jax_mx.backend import current_backend
 from jax_mx.formats import Format
-from jax_mx.primitives import base, checks
-from jax_mx.primitives.sharding import result_type, spec_of
+from jax_mx.primitives import base
+from jax_mx.primitives.sharding import Split, result_type, spec_of
 
 
 def computed_tensor_scale(x: jax.Array, format: Format) -> jax.Array:
     """`max(A / (448 * M), 2^-117)`, for the largest finite magnitude A and element M."""
     params = {"element": format.element, "batch_ndim": 0, "backend": current_backend()}
     return base.bind(tensor_scale_p, lax.stop_gradient(x), **params)
-
-
-def per_row(operation: str, tensor_scale: Any, format: Format, rows: tuple[int, ...]) -> jax.Array:
-    """Check a tensor scale and repeat it for each row."""
-    if not format.has_tensor_scale:
-        raise ValueError(
-            f"{operation}: {format} has no tensor scale. Leave `tensor_scale` out, or use a format "
-            "with E4M3 block scales, such as nvfp4."
-        )
-    tensor_scale = checks.weak_as(tensor_scale, np.float32)
-    scale = checks.float_array(operation, "tensor_scale", tensor_scale).astype(jnp.float32)
-    if scale.size == 1:
-        scale = scale.reshape(())
-    pairs = zip(reversed(scale.shape), reversed(rows), strict=False)
-    if scale.ndim > len(rows) or any(size not in (1, row) for size, row in pairs):
-        raise ValueError(
-            f"{operation}: tensor_scale of shape {scale.shape} does not broadcast to {rows}, the "
-            "shape without the block axis. Pass a scalar, or one value per row."
-        )
-    return jnp.broadcast_to(scale, rows)
 
 
 def check_positive(operation: str, tensor_scale: Any) -> None:
@@ -64,13 +44,18 @@ def without_nan(tensor_scale: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(tensor_scale), jnp.inf, tensor_scale)
 
 
-def _tensor_scale_abstract_eval(x: ShapedArray, *, batch_ndim: int, **_: Any) -> ShapedArray:
-    return result_type([x], jnp.float32, x.shape[:batch_ndim], spec_of(x)[:batch_ndim])
+def _tensor_scale_type(x: ShapedArray, *, batch_ndim: int, **_: Any) -> ShapedArray:
+    return result_type([x], jnp.float32, x.shape[:batch_ndim], jax.P(*spec_of(x)[:batch_ndim]))
+
+
+def _tensor_scale_split(x: ShapedArray, *, batch_ndim: int, **_: Any) -> Split:
+    # The scale grows with the largest magnitude, so the tensor's is the largest of the shards'.
+    return Split([range(x.ndim)], [range(batch_ndim)], combine=lax.pmax)
 
 
 def _batched(*, batch_ndim: int, **params: Any) -> dict[str, Any]:
     return {**params, "batch_ndim": batch_ndim + 1}
 
 
-tensor_scale_p = base.define("mx_tensor_scale", _tensor_scale_abstract_eval)
+tensor_scale_p = base.define("mx_tensor_scale", _tensor_scale_type, _tensor_scale_split)
 base.define_batching(tensor_scale_p, update=_batched)

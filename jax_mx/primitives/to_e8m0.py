@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_mx.formats import E8M0_DTYPE
-from jax_mx.primitives import base, checks, tangents
-from jax_mx.primitives.sharding import result_type
+from jax_mx.primitives import base, tangents
+from jax_mx.primitives.sharding import axis_by_axis, cast_operand, result_type
 
 _ROUNDINGS = ("toward_zero", "nearest", "up")
 
@@ -29,10 +28,10 @@ def to_e8m0(x: ArrayLike, *, rounding: str = "toward_zero") -> jax.Array:
         raise ValueError(
             f"to_e8m0: unknown rounding {rounding!r}. Use one of {', '.join(_ROUNDINGS)}."
         )
-    return base.bind(to_e8m0_p, checks.float_array("to_e8m0", "x", x), rounding=rounding)
+    return base.bind(to_e8m0_p, cast_operand("to_e8m0", "x", x), rounding=rounding)
 
 
-def _to_e8m0_abstract_eval(x: ShapedArray, *, rounding: str) -> ShapedArray:
+def _to_e8m0_type(x: ShapedArray, *, rounding: str) -> ShapedArray:
     return result_type([x], E8M0_DTYPE)
 
 
@@ -46,6 +45,6 @@ def _to_e8m0_jvp(primals: Any, _: Any, *, rounding: str) -> tuple[jax.Array, Any
     return scale, base.zero_tangent(scale)
 
 
-to_e8m0_p = base.define("mx_to_e8m0", _to_e8m0_abstract_eval)
-ad.primitive_jvps[to_e8m0_p] = _to_e8m0_jvp
+to_e8m0_p = base.define("mx_to_e8m0", _to_e8m0_type, axis_by_axis)
+base.define_jvp(to_e8m0_p, _to_e8m0_jvp)
 base.define_batching(to_e8m0_p)

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-from jax_mx.training.dot import dot_general
-from jax_mx.training.recipe import Recipe, check_recipe
-from jax_mx.training.subscripts import einsum
+from jax_mx.products import dot_general, einsum
+from jax_mx.recipe import Recipe, check_recipe
 
 try:
     from flax import linen

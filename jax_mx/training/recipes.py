@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jax_mx.formats import Format
-from jax_mx.training.recipe import Hadamard, Product, Quantizer, Recipe
+from jax_mx.recipe import Hadamard, Product, Quantizer, Recipe
 
 __all__ = ["forward_only", "mxfp4", "mxfp8", "nvfp4", "weight_only"]
 

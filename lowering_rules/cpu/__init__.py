@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-from jax.extend.core import Primitive
+import jax
 
 from jax_mx.lowering_rules.cpu import conversions, library, matmul
 from jax_mx.lowering_rules.cpu.library import available_isas
-from jax_mx.lowering_rules.dispatch import Declined, Implementation, Kernel, register_kernel
+from jax_mx.lowering_rules.dispatch import Candidate, Declined, Implementation, Kernel, Selector
+from jax_mx.lowering_rules.matrices import on_matrices
 from jax_mx.primitives.dequantize import dequantize_p
 from jax_mx.primitives.quantize import fake_quantize_p, quantize_p
 from jax_mx.primitives.saturating_cast import saturating_cast_p
-from jax_mx.primitives.scaled_matmul import scaled_matmul_p
 from jax_mx.primitives.scaling_extf import scaling_extf_p
 from jax_mx.primitives.scaling_truncf import scaling_truncf_p
 from jax_mx.primitives.tensor_scale import tensor_scale_p
+from jax_mx.products.primitive import product_p
 
-__all__ = ["available_isas"]
+__all__ = ["KERNELS", "available_isas"]
 
 
-def _register(primitive: Primitive, implementation: Implementation) -> None:
+def _selector(implementation: Implementation) -> Selector:
     def select(*operands: Any, **params: Any) -> Kernel | Declined:
-        if any(x.dtype == np.float64 for x in operands) or params.get("dtype") == np.float64:
+        if "float64" in map(
+            str, [params.get("dtype"), *(x.dtype for x in jax.tree.leaves(operands))]
+        ):
             return Declined("the CPU kernels do not take float64")
         if isinstance(loaded := library.load(), OSError):
             return Declined(
@@ -32,14 +34,19 @@ def _register(primitive: Primitive, implementation: Implementation) -> None:
             )
         return Kernel(f"CPU kernel ({library.isa_for(params['backend'])})", implementation)
 
-    register_kernel(primitive, "cpu", select)
+    return select
 
 
-_register(saturating_cast_p, conversions.saturating_cast)
-_register(scaling_truncf_p, conversions.scaling_truncf)
-_register(scaling_extf_p, conversions.scaling_extf)
-_register(tensor_scale_p, conversions.tensor_scale)
-_register(quantize_p, conversions.quantize)
-_register(fake_quantize_p, conversions.fake_quantize)
-_register(dequantize_p, conversions.dequantize)
-_register(scaled_matmul_p, matmul.scaled_matmul)
+KERNELS = Candidate(
+    {
+        saturating_cast_p: _selector(conversions.saturating_cast),
+        scaling_truncf_p: _selector(conversions.scaling_truncf),
+        scaling_extf_p: _selector(conversions.scaling_extf),
+        tensor_scale_p: _selector(conversions.tensor_scale),
+        quantize_p: _selector(conversions.quantize),
+        fake_quantize_p: _selector(conversions.fake_quantize),
+        dequantize_p: _selector(conversions.dequantize),
+        product_p: on_matrices(_selector(matmul.product)),
+    },
+    opaque=True,
+)

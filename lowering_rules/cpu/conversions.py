@@ -10,20 +10,22 @@ import jax
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from jax_mx.array import MXArray, extents, to_stored
 from jax_mx.backend import Backend
+from jax_mx.checks import is_wide
 from jax_mx.formats import E8M0_DTYPE, Element, Format, float_element
 from jax_mx.lowering_rules.cpu import library
+from jax_mx.lowering_rules.matrices import buffers
 from jax_mx.lowering_rules.portable import elementwise, scales, softfloat
-from jax_mx.primitives.checks import is_wide
 from jax_mx.primitives.noise import Strides
-from jax_mx.primitives.packing import Packing, from_stored, to_stored
 
 
-def _counter(shape: Sequence[int], strides: Sequence[int] | None, last_operand: Any) -> list[int]:
+def _counter(shape: Sequence[int], strides: Sequence[int] | None, seed: Any) -> list[int]:
     """The counter's index map, over the axes that one seed serves."""
     if strides is None:
         return []
-    return library.index_map(list(zip(shape, strides, strict=True))[last_operand.ndim - 1 :])
+    axes = [(size, stride % 2**32) for size, stride in zip(shape, strides, strict=True)]
+    return library.index_map(axes[seed.ndim - 1 :])
 
 
 def _as_f32(x: jax.Array) -> jax.Array:
@@ -80,12 +82,12 @@ def _cast(
     return softfloat.from_codes(result, dtype) if by_codes else result
 
 
-def saturating_cast(x: jax.Array, seed: jax.Array | None = None, **params: Any) -> jax.Array:
+def saturating_cast(x: jax.Array, seed: jax.Array | None, **params: Any) -> jax.Array:
     return _cast(x, None, seed, **params)
 
 
 def scaling_truncf(
-    x: jax.Array, scale: jax.Array, seed: jax.Array | None = None, **params: Any
+    x: jax.Array, scale: jax.Array, seed: jax.Array | None, **params: Any
 ) -> jax.Array:
     return _cast(x, scale, seed, divide=True, **params)
 
@@ -102,7 +104,7 @@ def tensor_scale(x: jax.Array, *, batch_ndim: int, backend: Backend, **params: A
 
 def _quantize(
     results: Any,
-    operands: Sequence[jax.Array],
+    operands: Sequence[Any],
     *,
     format: Format,
     axis: int,
@@ -111,28 +113,28 @@ def _quantize(
     strides: Strides | None,
     backend: Backend,
 ) -> Any:
-    x = operands[0]
+    x, _, given, seed = operands
     return library.call(
         "quantize",
         results,
-        operands,
+        jax.tree.leaves(operands),
         backend,
         format=library.format_fields(format),
         axis=axis % x.ndim,
         rule=library.SCALE_RULE_ORDER.index(scale_rule),
         block_rows=block_rows,
-        counter=_counter(
-            to_stored(x.shape, axis), strides and to_stored(strides, axis), operands[-1]
-        ),
+        counter=_counter(to_stored(x.shape, axis), strides and to_stored(strides, axis), seed),
+        given=given is not None,
         fake=isinstance(results, ShapeDtypeStruct),
     )
 
 
 def quantize(*operands: jax.Array, format: Format, axis: int, **params: Any) -> Any:
     *rows, length = to_stored(operands[0].shape, axis)
+    sizes = extents(format, length)
     results = (
-        ShapeDtypeStruct((*rows, format.blocks(length) * format.block_bytes), np.uint8),
-        ShapeDtypeStruct((*rows, format.blocks(length)), format.scale_dtype),
+        ShapeDtypeStruct((*rows, sizes["data"]), np.uint8),
+        ShapeDtypeStruct((*rows, sizes["scales"]), format.scale_dtype),
     )
     return _quantize(results, operands, format=format, axis=axis, **params)
 
@@ -141,15 +143,8 @@ def fake_quantize(*operands: jax.Array, **params: Any) -> jax.Array:
     return _quantize(ShapeDtypeStruct(operands[0].shape, operands[0].dtype), operands, **params)
 
 
-def dequantize(
-    *flat: jax.Array, packing: Packing, axis: int, dtype: np.dtype, backend: Backend
-) -> jax.Array:
-    shape = from_stored((*flat[0].shape[:-1], packing.length), axis)
+def dequantize(q: MXArray, *, dtype: np.dtype, backend: Backend) -> jax.Array:
+    result, format = ShapeDtypeStruct(q.shape, dtype), library.format_fields(q.format)
     return library.call(
-        "dequantize",
-        ShapeDtypeStruct(shape, dtype),
-        packing.without_carrier(flat),
-        backend,
-        format=library.format_fields(packing.format),
-        axis=axis % len(shape),
+        "dequantize", result, buffers(q), backend, format=format, axis=q.axis % q.ndim
     )

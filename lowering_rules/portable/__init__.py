@@ -1,27 +1,46 @@
 """The StableHLO lowerings: they run on every platform, and they define each result."""
 
-from jax_mx.lowering_rules.dispatch import register_portable
-from jax_mx.lowering_rules.portable import blocks, elementwise, matmul, packing, scales
+from jax.extend.core import Primitive
+
+from jax_mx.lowering_rules.dispatch import Candidate, Implementation, Kernel
+from jax_mx.lowering_rules.portable import blocks, elementwise, grouped, matmul, packing, scales
 from jax_mx.primitives.dequantize import dequantize_p
+from jax_mx.primitives.hadamard import hadamard_p
 from jax_mx.primitives.pack import pack_p, unpack_p
 from jax_mx.primitives.quantize import fake_quantize_p, quantize_p
 from jax_mx.primitives.saturating_cast import saturating_cast_p
-from jax_mx.primitives.scaled_matmul import scaled_matmul_p
 from jax_mx.primitives.scaling_extf import scaling_extf_p
 from jax_mx.primitives.scaling_truncf import scaling_truncf_p
 from jax_mx.primitives.tangents import tangent_cast_p
 from jax_mx.primitives.tensor_scale import tensor_scale_p
 from jax_mx.primitives.to_e8m0 import to_e8m0_p
+from jax_mx.products.grouped import grouped_p, outer_p
+from jax_mx.products.primitive import product_p
 
-register_portable(saturating_cast_p, elementwise.saturating_cast)
-register_portable(scaling_truncf_p, elementwise.scaling_truncf)
-register_portable(scaling_extf_p, elementwise.scaling_extf)
-register_portable(tangent_cast_p, elementwise.tangent_cast)
-register_portable(to_e8m0_p, elementwise.to_e8m0)
-register_portable(pack_p, packing.pack)
-register_portable(unpack_p, packing.unpack)
-register_portable(tensor_scale_p, scales.tensor_scale)
-register_portable(quantize_p, blocks.quantize)
-register_portable(fake_quantize_p, blocks.fake_quantize)
-register_portable(dequantize_p, blocks.dequantize)
-register_portable(scaled_matmul_p, matmul.scaled_matmul)
+LOWERINGS: dict[Primitive, Implementation] = {
+    saturating_cast_p: elementwise.saturating_cast,
+    scaling_truncf_p: elementwise.scaling_truncf,
+    scaling_extf_p: elementwise.scaling_extf,
+    tangent_cast_p: elementwise.tangent_cast,
+    to_e8m0_p: elementwise.to_e8m0,
+    pack_p: packing.pack,
+    unpack_p: packing.unpack,
+    tensor_scale_p: scales.tensor_scale,
+    quantize_p: blocks.quantize,
+    fake_quantize_p: blocks.fake_quantize,
+    dequantize_p: blocks.dequantize,
+    hadamard_p: matmul.hadamard,
+    product_p: matmul.product,
+    grouped_p: grouped.product,
+    outer_p: grouped.outer,
+}
+
+# XLA would gather every expert for a loop that picks one by a traced index. So on a mesh the loops
+# run shard by shard, as kernels do.
+LOOPS = Candidate(
+    {
+        grouped_p: lambda *_, **__: Kernel("a loop over tiles of rows", grouped.product),
+        outer_p: lambda *_, **__: Kernel("a loop over tiles of rows", grouped.outer),
+    },
+    opaque=True,
+)

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mx.array import MXArray, length_of
 from jax_mx.formats import Format
 from jax_mx.lowering_rules.portable import scales as scale_rules
 from jax_mx.lowering_rules.portable import softfloat
 from jax_mx.lowering_rules.portable.elementwise import random_like
 from jax_mx.lowering_rules.portable.packing import pack, unpack
+from jax_mx.primitives.block_scales import spoiled
 from jax_mx.primitives.noise import Strides
-from jax_mx.primitives.packing import Packing
 
 # A floor on each squared error. It keeps subnormals out of the sum, and it stands between the
 # multiplication and the addition, so that no compiler fuses them and changes the rounding.
@@ -26,7 +27,7 @@ def _grouped(x: jax.Array, size: int) -> jax.Array:
     """Split the last axis into groups of `size`, padding the last group with zeros."""
     *rows, length = x.shape
     groups = (length + size - 1) // size
-    if length % size:
+    if length % size != 0:
         x = jnp.pad(x, [(0, 0)] * len(rows) + [(0, groups * size - length)])
     return x.reshape(*rows, groups, size)
 
@@ -37,10 +38,10 @@ def _flattened(x: jax.Array) -> jax.Array:
 
 def _over_rows(x: jax.Array, block_rows: int, reduce: Callable[[jax.Array], Any]) -> jax.Array:
     """Reduce `x[..., rows, blocks]` over each group of rows, and repeat the result for each row."""
-    if block_rows == 1 or not x.size:
+    if block_rows == 1 or x.size == 0:
         return x
     rows = x.shape[-2]
-    size = min(block_rows, rows)
+    size = min(block_rows, rows) if isinstance(rows, int) else block_rows
     return jnp.repeat(reduce(_grouped(x.mT, size)), size, axis=-1)[..., :rows].mT
 
 
@@ -77,7 +78,10 @@ def _least_squares(
 
 def _codes_and_scales(
     x: jax.Array,
-    *others: jax.Array,
+    tensor_scale: jax.Array | None,
+    given: jax.Array | None,
+    seed: jax.Array | None,
+    *,
     format: Format,
     axis: int,
     scale_rule: str,
@@ -88,8 +92,7 @@ def _codes_and_scales(
     def blocked(array: jax.Array) -> jax.Array:
         return _grouped(jnp.moveaxis(array, axis, -1), format.block_size)
 
-    tensor_scale = others[0] if format.has_tensor_scale else None
-    random = None if strides is None else random_like(x.shape, others[-1], strides)
+    random = random_like(x.shape, seed, strides)
     # Moving bits, not floats, keeps subnormals on platforms that widen bf16 to move it.
     x = softfloat.from_codes(blocked(softfloat.codes_of(x)), x.dtype)
     largest = jnp.max(scale_rules.magnitude_codes(x), axis=-1)
@@ -102,7 +105,10 @@ def _codes_and_scales(
         stochastic=random is not None,
     )
     scales = candidates[0]
-    if len(candidates) > 1:
+    if given is not None:
+        nans = [scale_rules.read_scales(s, format).is_nan for s in (scales, given)]
+        scales = spoiled(given, format, nans[0] | nans[1])
+    elif len(candidates) > 1:
         scales = _least_squares(x, candidates, format, tensor_scale, block_rows)
     codes = softfloat.encode(
         scale_rules.divided(x, scales, format, tensor_scale),
@@ -115,9 +121,15 @@ def _codes_and_scales(
 
 
 def _values(
-    codes: jax.Array, scales: jax.Array, tensor_scale: Any, packing: Packing, axis: int, dtype: Any
+    codes: jax.Array,
+    scales: Any,
+    tensor_scale: Any,
+    format: Format,
+    axis: int,
+    length: int,
+    dtype: Any,
 ) -> jax.Array:
-    format, work = packing.format, softfloat.working_format(dtype)
+    work = softfloat.working_format(dtype)
     value = softfloat.decode(codes, format.element, work)
     scale = scale_rules.read_scales(scales[..., None], format, work)
     if format.scale == "e8m0":  # No element has enough bits for this product to be rounded in f32.
@@ -126,7 +138,7 @@ def _values(
         value = softfloat.multiply(value, scale)
     if tensor_scale is not None:
         value = softfloat.multiply(value, softfloat.read(tensor_scale[..., None, None], work))
-    bits = _flattened(softfloat.codes_of(softfloat.write(value, dtype)))[..., : packing.length]
+    bits = _flattened(softfloat.codes_of(softfloat.write(value, dtype)))[..., :length]
     return softfloat.from_codes(jnp.moveaxis(bits, -1, axis), dtype)
 
 
@@ -139,13 +151,9 @@ def fake_quantize(
     x: jax.Array, *others: jax.Array, format: Format, axis: int, **params: Any
 ) -> jax.Array:
     codes, scales = _codes_and_scales(x, *others, format=format, axis=axis, **params)
-    tensor_scale = others[0] if format.has_tensor_scale else None
-    return _values(codes, scales, tensor_scale, Packing(format, x.shape[axis]), axis, x.dtype)
+    return _values(codes, scales, others[0], format, axis, x.shape[axis], x.dtype)
 
 
-def dequantize(
-    *flat: jax.Array, packing: Packing, axis: int, dtype: np.dtype, **_: Any
-) -> jax.Array:
-    leaves, format = packing.leaves(flat), packing.format
-    codes = _grouped(unpack(leaves.data, bits=format.element.bits), format.block_size)
-    return _values(codes, leaves.scales, leaves.tensor_scale, packing, axis, dtype)
+def dequantize(q: MXArray, *, dtype: np.dtype, **_: Any) -> jax.Array:
+    codes = _grouped(unpack(q.data, bits=q.format.element.bits), q.format.block_size)
+    return _values(codes, q.scales, q.tensor_scale, q.format, q.axis, length_of(q), dtype)

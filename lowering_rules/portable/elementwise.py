@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mx.checks import is_wide
 from jax_mx.formats import E8M0_BIAS, E8M0_DTYPE, E8M0_NAN, Element, float_element
 from jax_mx.lowering_rules.portable import softfloat
 from jax_mx.lowering_rules.portable.softfloat import Number
-from jax_mx.primitives.checks import is_wide
-from jax_mx.primitives.noise import Strides, random_bits
+from jax_mx.primitives.noise import Strides, random_bits, wrapped
 from jax_mx.primitives.scaling_extf import repeat_blocks
 
 
@@ -26,7 +26,7 @@ def random_like(
     trailing = range(seed.ndim - 1, len(shape))
     counter, stream = (jnp.expand_dims(seed[..., i], trailing) for i in (0, 1))
     for axis, stride in enumerate(strides):
-        counter += lax.broadcasted_iota(np.uint32, shape, axis) * np.uint32(stride)
+        counter += lax.broadcasted_iota(np.uint32, shape, axis) * wrapped(stride)
     return random_bits(counter, stream)
 
 
@@ -39,7 +39,7 @@ def _narrowed(x: Number, element: Element, dtype: np.dtype, **rounding: Any) -> 
 
 def saturating_cast(
     x: jax.Array,
-    seed: jax.Array | None = None,
+    seed: jax.Array | None,
     *,
     element: Element,
     dtype: np.dtype,
@@ -89,7 +89,7 @@ def _scaled(x: jax.Array, scale: jax.Array, exponent_only: bool, divide: bool) -
 def scaling_truncf(
     x: jax.Array,
     scale: jax.Array,
-    seed: jax.Array | None = None,
+    seed: jax.Array | None,
     *,
     element: Element,
     dtype: np.dtype,

@@ -1,8 +1,12 @@
-"""The scaled matrix product, as a dense product of dequantized operands."""
+"""The product and the Hadamard transform, as dense products.
+
+They ask for the highest precision, which keeps GPUs and TPUs from rounding the operands.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
 from typing import Any
 
 import jax
@@ -10,21 +14,68 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mx.array import MXArray
+from jax_mx.checks import work_dtype
 from jax_mx.lowering_rules.portable.blocks import dequantize
-from jax_mx.primitives.scaled_matmul import Operand, split
 
 
-def scaled_matmul(*flat: jax.Array, a: Operand, b: Operand, dtype: np.dtype, **_: Any) -> jax.Array:
-    def dense(side: Operand, leaves: Sequence[jax.Array]) -> jax.Array:
-        if side.packing:
-            return dequantize(*leaves, packing=side.packing, axis=-1, dtype=dtype)
-        return leaves[0].astype(dtype)
-
-    lhs, rhs = map(dense, (a, b), split(flat, a))
-    # The highest precision keeps GPUs and TPUs from rounding the operands.
-    return jnp.einsum(
-        f"...{'km' if a.across else 'mk'},...{'kn' if b.across else 'nk'}->...mn",
-        lhs,
-        rhs,
-        precision=lax.Precision.HIGHEST,
+def product(
+    lhs: Any, rhs: Any, keys: None, *, dimension_numbers: Any, dtype: np.dtype, **_: Any
+) -> jax.Array:
+    work = work_dtype(dtype, lhs.dtype, rhs.dtype)
+    a, b = (
+        dequantize(x, dtype=work) if isinstance(x, MXArray) else x.astype(work) for x in (lhs, rhs)
     )
+    return lax.dot_general(a, b, dimension_numbers, lax.Precision.HIGHEST).astype(dtype)
+
+
+@functools.cache
+def _sylvester(size: int) -> np.ndarray:
+    matrix: np.ndarray = np.ones((1, 1))
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix / math.sqrt(size)
+
+
+def _resized(x: jax.Array, axis: int, length: int) -> jax.Array:
+    """Pad an axis with zeros, or cut it."""
+    if length == x.shape[axis]:
+        return x
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (0, length - x.shape[axis], 0)
+    return lax.pad(x, np.zeros((), x.dtype), widths)
+
+
+def hadamard(
+    x: jax.Array,
+    signs: jax.Array | None,
+    *,
+    axis: int,
+    size: int,
+    length: int,
+    inverse: bool,
+    dtype: np.dtype,
+) -> jax.Array:
+    axis, work = axis % x.ndim, work_dtype(x.dtype, dtype)
+    x = _resized(x.astype(work), axis, x.shape[axis] if inverse else length)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    runs = x.reshape(*before, x.shape[axis] // size, size, *after)
+    matrix = jnp.asarray(_sylvester(size), work)
+    if signs is not None:
+        matrix = jnp.where(signs[..., None], matrix, -matrix)
+    matrix = matrix if inverse else matrix.mT  # [*batch, outputs, inputs]
+    inner = math.prod(after)
+    if isinstance(inner, int) and inner < size:
+        batch = tuple(range(matrix.ndim - 2))
+        matrix = jnp.broadcast_to(matrix, (*before[: len(batch)], size, size))
+        numbers = (((axis + 1,), (len(batch) + 1,)), (batch, batch))
+        rotated = jnp.moveaxis(lax.dot_general(runs, matrix, numbers, "highest"), -1, axis + 1)
+    else:
+        # With a copy of the matrix for each run, nothing is transposed. On CPU that is several
+        # times faster, and the copies are no larger than x.
+        batch = tuple(range(axis + 1))
+        places = (*range(matrix.ndim - 2), axis + 1, axis + 2)
+        copies = lax.broadcast_in_dim(matrix, (*runs.shape[: axis + 1], size, size), places)
+        numbers = (((axis + 2,), (axis + 1,)), (batch, batch))
+        rotated = lax.dot_general(copies, runs, numbers, "highest")
+    return _resized(rotated.reshape(x.shape), axis, length).astype(dtype)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mx.checks import work_dtype
 from jax_mx.formats import (
     E8M0_BIAS,
     E8M0_DTYPE,
@@ -25,7 +26,6 @@ from jax_mx.formats import (
     float_element,
 )
 from jax_mx.primitives.noise import FRACTION_BITS
-from jax_mx.primitives.tangents import tangent_dtype
 
 # Zero takes an exponent so low that it rounds to zero under any scale.
 _ZERO_EXPONENT = -(1 << 14)
@@ -64,7 +64,7 @@ class Number(NamedTuple):
 
 def working_format(*dtypes: Any) -> Element:
     """The format in which operands of these types are multiplied or divided."""
-    return float_element(tangent_dtype(*dtypes))
+    return float_element(work_dtype(*dtypes))
 
 
 def _word(bits: int) -> Any:

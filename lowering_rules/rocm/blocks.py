@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax.core import ShapedArray
 
+from jax_mx.array import MXArray
 from jax_mx.formats import E4M3, E8M0_NAN, Format
 from jax_mx.lowering_rules.rocm import codes, convert, rounding
 from jax_mx.lowering_rules.rocm.builder import Buffer, Builder, Program, Unsupported
@@ -18,7 +19,6 @@ from jax_mx.lowering_rules.rocm.rounding import Noise, Rounding
 from jax_mx.lowering_rules.rocm.targets import Target
 from jax_mx.lowering_rules.rocm.values import F32, I32, Value, select
 from jax_mx.primitives.noise import Strides
-from jax_mx.primitives.packing import Packing, from_stored
 
 THREADS = 256
 MAX_BLOCK_SIZE = 128
@@ -138,7 +138,10 @@ def _quantize(
     name: str,
     target: Target,
     x: ShapedArray,
-    *others: ShapedArray,
+    _tensor_scale: Any,
+    given: Any,
+    seed: Any,
+    *,
     format: Format,
     axis: int,
     scale_rule: str,
@@ -148,6 +151,8 @@ def _quantize(
 ) -> Program:
     if scale_rule == "mse":
         raise Unsupported("the 'mse' scale rule has no ROCm kernel")
+    if given is not None:
+        raise Unsupported("given scales have no ROCm kernel")
     if block_rows > 1:
         raise Unsupported("blocks of several rows have no ROCm kernel")
     if strides is not None and format.block_size > MAX_COSTLY_BLOCK_SIZE:
@@ -156,7 +161,7 @@ def _quantize(
         )
     blocks = _Blocks(name, target, x.shape, axis, format)
     source, tensor_scales = blocks.wide(x.dtype), blocks.tensor_scales()
-    noise = None if strides is None else Noise(blocks.kernel, x.shape, others[-1].shape, strides)
+    noise = None if strides is None else Noise(blocks.kernel, x.shape, seed.shape, strides)
     with blocks.kernel.when(blocks.is_active):
         count, tensor_scale = format.block_size, blocks.tensor_scale(tensor_scales)
         values = codes.decode_dtype(codes.unpack(source.load(), source.bits, count), x.dtype)
@@ -171,25 +176,16 @@ def _quantize(
     return blocks.kernel.finish()
 
 
-def quantize(target: Target, *operands: ShapedArray, **params: Any) -> Program:
+def quantize(target: Target, *operands: Any, **params: Any) -> Program:
     return _quantize("quantize", target, *operands, **params)
 
 
-def fake_quantize(target: Target, *operands: ShapedArray, **params: Any) -> Program:
+def fake_quantize(target: Target, *operands: Any, **params: Any) -> Program:
     return _quantize("fake_quantize", target, *operands, **params)
 
 
-def dequantize(
-    target: Target,
-    data: ShapedArray,
-    *others: ShapedArray,
-    packing: Packing,
-    axis: int,
-    dtype: np.dtype,
-    **_: Any,
-) -> Program:
-    format, shape = packing.format, from_stored((*data.shape[:-1], packing.length), axis)
-    blocks = _Blocks("dequantize", target, shape, axis, format)
+def dequantize(target: Target, q: MXArray, dtype: np.dtype) -> Program:
+    format, blocks = q.format, _Blocks("dequantize", target, q.shape, q.axis, q.format)
     with blocks.kernel.when(blocks.is_active):
         words, scale = blocks.data().load(), blocks.scale().load()[0]
         tensor_scale = blocks.tensor_scale(blocks.tensor_scales())

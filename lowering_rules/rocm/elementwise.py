@@ -119,7 +119,7 @@ def _narrowing(
 def saturating_cast(
     target: Target,
     x: ShapedArray,
-    seed: ShapedArray | None = None,
+    seed: ShapedArray | None,
     *,
     element: Element,
     dtype: np.dtype,
@@ -135,7 +135,7 @@ def scaling_truncf(
     target: Target,
     x: ShapedArray,
     scale: ShapedArray,
-    seed: ShapedArray | None = None,
+    seed: ShapedArray | None,
     *,
     element: Element,
     dtype: np.dtype,

@@ -23,12 +23,12 @@ def register_handler() -> None:
 
 
 def launch(
-    binary: Binary, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
+    binary: Binary, operands: Sequence[jax.Array | None], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[jax.Array]:
     """The code object travels in the call, so JAX's compilation cache covers it."""
     program = binary.program
     return jax.ffi.ffi_call(FFI_TARGET, list(results))(
-        *operands,
+        *jax.tree.leaves(operands),
         image=binary.image,
         digest=binary.digest,
         kernel=program.name,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+from jax_mx.array import MXArray, extents, to_stored
 from jax_mx.backend import Backend
 from jax_mx.lowering_rules.dispatch import Declined, Kernel, Selector
+from jax_mx.lowering_rules.matrices import Matrices, buffers
 from jax_mx.lowering_rules.portable import packing as bit_strings
-from jax_mx.lowering_rules.portable import scales, softfloat
+from jax_mx.lowering_rules.portable import softfloat
 from jax_mx.lowering_rules.rocm import blocks, compiler, elementwise, launch, matmul, resources
 from jax_mx.lowering_rules.rocm.builder import Program, Unsupported
 from jax_mx.lowering_rules.rocm.compiler import Binary, CompilerError
 from jax_mx.lowering_rules.rocm.targets import TARGETS, Target
-from jax_mx.primitives.packing import from_stored, to_stored
-from jax_mx.primitives.scaled_matmul import split
 
 _FP4 = jnp.float4_e2m1fn
 
@@ -63,14 +62,15 @@ def choose_target(backend: Backend) -> Target:
 
 def _selector(prepare: Callable[..., Prepared]) -> Selector:
     @functools.wraps(prepare)
-    def select(*avals: ShapedArray, **params: Any) -> Kernel | Declined:
+    def select(*operands: Any, **params: Any) -> Kernel | Declined:
+        avals = jax.tree.leaves(operands)
         try:
             target = choose_target(params["backend"])
             if "float64" in map(str, [params.get("dtype"), *(x.dtype for x in avals)]):
                 raise Unsupported("the ROCm kernels do not compute in float64")
             if not all(isinstance(size, int) for x in avals for size in x.shape):
                 raise Unsupported("a shape is symbolic")
-            program, run = prepare(target, *avals, **params)
+            program, run = prepare(target, *operands, **params)
         except Unsupported as reason:
             return Declined(str(reason))
         try:
@@ -103,7 +103,8 @@ def _elementwise(build: Callable[..., Program]) -> Selector:
             if x.dtype == _FP4:
                 codes = jnp.pad(softfloat.codes_of(x).ravel(), (0, size % 2))
                 x = bit_strings.pack(codes, bits=4)
-            operands = [x, *(softfloat.codes_of(y) if y.dtype == _FP4 else y for y in others)]
+            present = jax.tree.leaves(others)
+            operands = [x, *(softfloat.codes_of(y) if y.dtype == _FP4 else y for y in present)]
             if dtype != _FP4:
                 return call(operands, _single(shape, dtype))[0]
             (packed,) = call(operands, _single(((size + 1) // 2,), jnp.uint8))
@@ -120,17 +121,13 @@ scaling_truncf = _elementwise(elementwise.scaling_truncf)
 scaling_extf = _elementwise(elementwise.scaling_extf)
 
 
-def tensor_scale(*avals: ShapedArray, **params: Any) -> Kernel:
-    """XLA's own reduction is one pass over the input, so NVFP4 needs no kernel for this step."""
-    return Kernel("XLA reduction", scales.tensor_scale)
-
-
 @_selector
 def quantize(target: Target, x: ShapedArray, *others: ShapedArray, **params: Any) -> Prepared:
     format, (*rows, length) = params["format"], to_stored(x.shape, params["axis"])
+    sizes = extents(format, length)
     results = [
-        *_single((*rows, format.blocks(length) * format.block_bytes), jnp.uint8),
-        *_single((*rows, format.blocks(length)), format.scale_dtype),
+        *_single((*rows, sizes["data"]), jnp.uint8),
+        *_single((*rows, sizes["scales"]), format.scale_dtype),
     ]
     program = blocks.quantize(target, x, *others, **params)
     return program, lambda call, *operands: call(operands, results)
@@ -143,32 +140,21 @@ def fake_quantize(target: Target, x: ShapedArray, *others: ShapedArray, **params
 
 
 @_selector
-def dequantize(target: Target, *avals: ShapedArray, **params: Any) -> Prepared:
-    packing = params["packing"]
-    shape = from_stored((*avals[0].shape[:-1], packing.length), params["axis"])
-
-    def run(call: Any, *flat: jax.Array) -> jax.Array:
-        return call(packing.without_carrier(flat), _single(shape, params["dtype"]))[0]
-
-    return blocks.dequantize(target, *avals, **params), run
+def dequantize(target: Target, q: MXArray, *, dtype: np.dtype, **_: Any) -> Prepared:
+    result = _single(q.shape, dtype)
+    return blocks.dequantize(target, q, dtype), lambda call, q: call(buffers(q), result)[0]
 
 
 @_selector
-def scaled_matmul(target: Target, *avals: ShapedArray, **params: Any) -> Prepared:
-    a, b = params["a"], params["b"]
-    lhs, rhs = (leaves[0] for leaves in split(avals, a))
-    allow_unsure = params["backend"].name == "kernel"
-    program, swapped = matmul.plan_product(target, a, lhs, b, rhs, allow_unsure=allow_unsure)
-    batch = np.broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2])
-    rows, columns = a.rows_and_depth(lhs)[0], b.rows_and_depth(rhs)[0]
+def product(target: Target, a: Matrices, b: Matrices, *, backend: Backend, **_: Any) -> Prepared:
+    program, swapped = matmul.plan_product(target, a, b, allow_unsure=backend.name == "kernel")
 
-    def run(call: Any, *flat: jax.Array) -> jax.Array:
-        left, right = map(matmul.buffers, (a, b), split(flat, a))
-        if not swapped:
-            return call(left + right, _single((*batch, rows, columns), jnp.float32))[0]
-        # Against a shared `b`, the batch of `a` has been folded into its rows.
-        matrices = math.prod(batch) if math.prod(rhs.shape[:-2]) > 1 else 1
-        shape = (matrices, columns, math.prod(batch) * rows // matrices)
-        return call(right + left, _single(shape, jnp.float32))[0].mT.reshape(*batch, rows, columns)
+    def run(call: Any, *sides: Matrices) -> jax.Array:
+        first, second = sides[::-1] if swapped else sides
+        # A kernel reads K last, and only a dense operand can have come the other way.
+        arrays = [buffers(x.array.mT if x.across else x.array) for x in (first, second)]
+        result = _single((*a.batch, first.rows, second.rows), jnp.float32)
+        (product,) = call(arrays[0] + arrays[1], result)
+        return product.mT if swapped else product
 
     return program, run

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 import jax_mx as mx
-from jax_mx.models import RotatedArray
+from jax_mx import RotatedArray
 
 
 def normal(seed, *shape, scale=1.0):

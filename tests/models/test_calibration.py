@@ -8,7 +8,7 @@ from jax import lax
 from model_helpers import assert_close, normal
 
 import jax_mx as mx
-from jax_mx.models import Rule, gather_hessians
+from jax_mx import Rule, gather_hessians
 
 K = 16
 BATCHES = [normal(0, 5, K), normal(1, 5, K)]

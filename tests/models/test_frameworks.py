@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from model_helpers import assert_close, dequantized, normal, run_packed
 
-from jax_mx.models import Rule, gather_hessians, quantize_tree, quantized
+from jax_mx import Rule, gather_hessians, quantize_tree, quantized
 
 D = 64
 TOKENS = jnp.array([3, 1, 60])

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special
 from model_helpers import assert_close, dequantized, normal, run_packed
 
-from jax_mx.models import Rule, quantize_tree, quantized
+from jax_mx import Rule, quantize_tree, quantized
 
 _spec = importlib.util.spec_from_file_location(
     "gpt2_model", Path(__file__).parents[2] / "examples" / "gpt2_model.py"

@@ -8,8 +8,8 @@ import pytest
 from model_helpers import normal
 
 import jax_mx as mx
+from jax_mx import gptq
 from jax_mx.formats import ELEMENTS, FORMATS
-from jax_mx.models import gptq
 
 K, N = 72, 24
 W = normal(0, K, N)

@@ -8,8 +8,7 @@ from jax import lax
 from model_helpers import assert_close, dequantized, normal, primitives, run_packed
 
 import jax_mx as mx
-from jax_mx.models import quantize_tree, quantized
-from jax_mx.training import Hadamard, Product, Quantizer, Recipe, recipes
+from jax_mx import Hadamard, Product, Quantizer, Recipe, quantize_tree, quantized, recipes
 
 K = 64
 X = normal(0, 3, K)
@@ -211,9 +210,7 @@ def test_dense_products_follow_the_recipe_only_if_nothing_is_packed_or_on_reques
 
 def test_a_training_recipe_reaches_the_gradients():
     def by_hand(x, w):
-        return jnp.tanh(
-            mx.training.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=recipes.mxfp8)
-        )
+        return jnp.tanh(mx.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=recipes.mxfp8))
 
     def gradients(fn):
         return jax.jit(jax.grad(lambda *args: fn(*args).sum(), (0, 1)))(X, W)
@@ -242,8 +239,8 @@ def test_each_product_and_iteration_has_a_key_of_its_own():
 def test_activations_follow_a_rotated_weight():
     w, x, key = W[:40], X[:, :40], jax.random.key(5)
     q = quantize_tree(w, "mxfp4", hadamard=Hadamard(32, seed=5))
-    x4 = mx.fake_quantize(mx.training.hadamard(x, key=key), "mxfp4")
-    w4 = mx.fake_quantize(mx.training.hadamard(w, axis=0, key=key), "mxfp4", axis=0)
+    x4 = mx.fake_quantize(mx.hadamard(x, key=key), "mxfp4")
+    w4 = mx.fake_quantize(mx.hadamard(w, axis=0, key=key), "mxfp4", axis=0)
     for hadamard in (None, q.hadamard):
         recipe = Recipe(Product(Quantizer("mxfp4"), hadamard=hadamard))
         assert_close(run_packed(quantized(layer, recipe), (x, q), w.size), jnp.tanh(x4 @ w4))

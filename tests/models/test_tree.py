@@ -10,8 +10,7 @@ import scipy.linalg
 from model_helpers import assert_close, normal
 
 import jax_mx as mx
-from jax_mx.models import Rule, gptq, quantize_tree
-from jax_mx.training import Hadamard
+from jax_mx import Hadamard, Rule, gptq, quantize_tree
 
 PARAMS = {
     "embedding": normal(0, 10, 64),

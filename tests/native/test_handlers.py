@@ -19,7 +19,8 @@ from jax_mx.lowering_rules.cpu import library
 
 MXFP4, NVFP4 = map(library.format_fields, (mx.mxfp4, mx.nvfp4))
 X, DATA, SCALES = np.ones((4, 64), "f4"), np.zeros((4, 32), "u1"), np.zeros((4, 2), "u1")
-QUANTIZE = {"format": MXFP4, "axis": 1, "rule": 0, "block_rows": 1, "counter": [], "fake": 0}
+QUANTIZE = {"format": MXFP4, "axis": 1, "rule": 0, "block_rows": 1, "counter": []}
+QUANTIZE |= {"fake": 0, "given": 0}
 CAST = {"source": [], "target": [], "scale_index": [], "counter": []}
 CAST |= {"divide": 0, "saturate": 1, "keep_inf": 0}
 MATMUL = {"a_format": [], "b_format": MXFP4, "a_across": 0, "b_across": 0, "depth": 64}
@@ -37,6 +38,7 @@ MISMATCHES = [
     ("quantize", [X], [DATA, SCALES], QUANTIZE | {"format": [5, *MXFP4[1:]]}, "2, 4, 6 or 8 bits"),
     ("quantize", [X], [DATA, SCALES], QUANTIZE | {"counter": [7, 1]}, "does not divide"),
     ("quantize", [X], [DATA, SCALES], {"axis": 1}, "fake is missing"),
+    ("quantize", [X, SCALES[:3]], [DATA, SCALES], QUANTIZE | {"given": 1}, "scales has 6 elements"),
     ("dequantize", [DATA, X[:, :2]], [X], DEQUANTIZE, "scales has the wrong dtype"),
     ("dequantize", [DATA, DATA[:, :4], X], [X], DEQUANTIZE | {"format": NVFP4}, "tensor_scale has"),
     ("cast", [X], [X[:1]], CAST, "size differs"),

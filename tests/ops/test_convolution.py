@@ -13,8 +13,7 @@ from jax.sharding import AxisType
 from operator_reference import assert_is_sum, convolve, decoded, make, normal
 
 import jax_mx as mx
-from jax_mx import ops
-from jax_mx.training import Product, Quantizer, Recipe, recipes
+from jax_mx import Product, Quantizer, Recipe, ops, recipes
 
 NWC = ("NWC", "WIO", "NWC")
 # An empty recipe rounds nothing, and sends any shape through matrix products.

@@ -12,7 +12,7 @@ from jax import lax
 from training_reference import MATMUL, assert_close, dyadic, equations, normal, with_gradients
 
 import jax_mx as mx
-from jax_mx.training import Hadamard, Product, Quantizer
+from jax_mx import Hadamard, Product, Quantizer
 
 FP8 = Quantizer("mxfp8", scale_rule="rceil")
 

@@ -12,7 +12,7 @@ from harness import jitted
 from training_reference import MATMUL, assert_close, dyadic, equations, normal, slow, with_gradients
 
 import jax_mx as mx
-from jax_mx.training import Hadamard, Product, Quantizer
+from jax_mx import Hadamard, Product, Quantizer
 
 FP4, FP6, FP8 = Quantizer("mxfp4"), Quantizer("mxfp6_e3m2", scale_rule="even"), Quantizer("mxfp8")
 NV, NV_SQUARE = Quantizer("nvfp4"), Quantizer("nvfp4", square_blocks=True)

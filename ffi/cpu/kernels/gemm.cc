@@ -98,7 +98,9 @@ class Task {
     const int64_t next_row = more ? row + kGemmRows : row_, next_k = more ? k_ : k_ + depth_;
     if (w_.is_f32() && !unused()) {
       // Against a few narrow panels, copying f32 values would cost as much as multiplying them.
-      if (!kWide && columns_ <= 2 * kPanel) return Multiply<kInPlace>(w_.floats(row, k_));
+      if constexpr (!kWide) {
+        if (columns_ <= 2 * kPanel) return Multiply<kInPlace>(w_.floats(row, k_));
+      }
       if (depth_ % kChunk == 0)
         return MultiplyWhile(Copier(w_, row, k_, next_row, next_k, decoded_));
     }

@@ -91,7 +91,8 @@ class TileQuantizer {
       std::fill_n(tensor_scale_ + r * blocks_, blocks_, p_.q.tensor_scale[tile.row + r]);
     }
     ChooseScales(0, scales_);
-    if (chooser_.candidates() > 1) MinimiseError();
+    if (p_.given) TakeGivenScales();
+    if (!p_.given && chooser_.candidates() > 1) MinimiseError();
     SetFactors(scales_);
     for (int64_t r = 0; p_.noise.seeds && r < tile.rows; ++r) {
       RandomBits(p_.noise, (tile.row + r) * p_.q.length + tile.column, tile.length,
@@ -137,6 +138,18 @@ class TileQuantizer {
     for (int64_t b = 0; b < count_; b += kLanes) {
       Store(scales + b,
             chooser_.Scale(Load<I>(largest_ + b), Load<F>(tensor_scale_ + b), candidate));
+    }
+  }
+
+  // A block that is not finite keeps its NaN scale, and one that is given a NaN becomes such.
+  void TakeGivenScales() const {
+    const int64_t size = format_.scale_bytes(), first = tile_.column / format_.block_size;
+    for (int64_t i = 0; i < count_; ++i) {
+      if (largest_[i] >= kExponentMask) continue;
+      const int64_t at = (tile_.row + i / blocks_) * p_.q.row_blocks + first + i % blocks_;
+      scales_[i] = p_.given[at];
+      if (size > 1) std::memcpy(scales_ + i, p_.given + at * size, size);
+      if (std::isnan(chooser_.Value(Splat(scales_[i]))[0])) largest_[i] = kExponentMask;
     }
   }
 

@@ -209,7 +209,7 @@ void RunStrip(const QuantizeProblem& p, int64_t plane, int64_t column, int64_t c
 bool QuantizeColumns(const QuantizeProblem& p, const Executor& executor) {
   const Format& format = p.q.format;
   const int64_t block_bits = format.block_size * format.element.bits;
-  if (p.block_rows > 1 || p.rule == ScaleRule::kMse || p.inner < kLanes) return false;
+  if (p.given || p.block_rows > 1 || p.rule == ScaleRule::kMse || p.inner < kLanes) return false;
   if (block_bits % 32 || block_bits > 32 * kTileWords) return false;
   // Strips of columns are cut along the depth too, if the threads need more of them.
   const int64_t across = CeilDiv(p.inner, kTileColumns), planes = p.q.rows / p.inner;

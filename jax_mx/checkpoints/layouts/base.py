@@ -87,7 +87,7 @@ def disassemble(
             raise problem(out.where, name, cause)
         return scales
 
-    return leaves_of(q).data, leaves_of(q).scales.map(finite)
+    return leaves_of(q)["data"], leaves_of(q)["scales"].map(finite)
 
 
 def positive(where: object, name: str, scale: np.ndarray) -> np.ndarray:
@@ -118,7 +118,7 @@ def gather(out: Stored, name: str, q: MXArray) -> Lazy:
             raise problem(out.where, name, cause)
         return scale[..., 0]
 
-    return leaves_of(q).tensor_scale.map(per_matrix, q.shape[:-2])
+    return leaves_of(q)["tensor_scale"].map(per_matrix, q.shape[:-2])
 
 
 def take(tensors: dict[str, Lazy], where: object, name: str, part: str) -> Lazy:

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_mx.array import MXArray, leaves_of, packing_of
+from jax_mx.array import MXArray, checked, leaves_of
 from jax_mx.checkpoints import documents, rotations
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base
@@ -70,7 +70,7 @@ def _read_one(where: object, name: str, entry: Any, tensors: dict[str, Lazy]) ->
         format = Format(entry["element"], entry["block_size"], entry["scale"])
         dtype, axis, length = _DTYPES[entry["dtype"]], entry["axis"], entry["length"]
         q = MXArray(data, scales, tensor_scale, carrier, format, dtype, axis, length)
-        packing_of("its description", q)
+        checked("its description", q)
     except (TypeError, ValueError) as error:
         cause = str(error).partition(". ")[0]  # The rest is advice for programmers.
         raise problem(where, name, f"does not match {cause}.") from error
@@ -96,9 +96,8 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
         out.add(name, tensor)
     arrays = {}
     for name, q in checkpoint.packed.items():
-        for leaf, tensor in leaves_of(q)._asdict().items():
-            if tensor is not None:
-                out.add(f"{name}:{leaf}", tensor)
+        for leaf, tensor in leaves_of(q).items():
+            out.add(f"{name}:{leaf}", tensor)
         arrays[name] = {
             "element": q.format.element.name,
             "block_size": q.format.block_size,

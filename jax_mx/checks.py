@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.export import is_symbolic_dim
 
 from jax_mx.formats import ELEMENTS, Element, Format
 
@@ -17,6 +19,19 @@ _WIDE_NAMES = "float32, bfloat16, float16 or float64"
 
 def is_wide(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize > 1
+
+
+def work_dtype(*dtypes: Any) -> np.dtype:
+    """The type in which to compute: f32, or f64 if an operand is."""
+    return np.dtype(jnp.float64 if any(d == jnp.float64 for d in dtypes) else jnp.float32)
+
+
+def result_dtype(operation: str, preferred: Any, *operands: Any) -> np.dtype:
+    """A product's dtype. Like `lax.dot_general` it takes mixed operands under strict promotion."""
+    if preferred is not None:
+        return wide_dtype(operation, "preferred_element_type", preferred)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*operands or [jnp.float32])
 
 
 def require_static(operation: str, **options: Any) -> None:
@@ -113,6 +128,20 @@ def narrow_element(operation: str, dtype: Any) -> Element:
     if narrow not in _NARROW:
         raise TypeError(f"{operation}: cannot round to {narrow}. Use {choices}.")
     return _NARROW[narrow]
+
+
+def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
+    """Accept one static integer or a sequence of them. An export's symbolic sizes count as such."""
+    try:
+        given: Any = value if np.iterable(value) else [value]
+        return tuple[Any, ...](n if is_symbolic_dim(n) else operator.index(n) for n in given)
+    except TypeError:
+        raise TypeError(f"{operation}: {name} must be static integers, got {value!r}.") from None
+
+
+def power_of_two(operation: str, size: Any) -> None:
+    if not isinstance(size, int | np.integer) or size < 1 or size & (size - 1):
+        raise ValueError(f"{operation}: size must be a power of two, such as 32, got {size!r}.")
 
 
 def axis_from_end(operation: str, axis: Any, shape: tuple[int, ...]) -> int:

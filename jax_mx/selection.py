@@ -1,19 +1,25 @@
-"""Which leaves of a tree are quantized, and how."""
+"""Which leaves of a tree, or tensors of a checkpoint, are quantized, and how."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
+from jax_mx import checks
+from jax_mx.array import is_packed
 from jax_mx.formats import Format
-from jax_mx.models.rotated import is_packed
-from jax_mx.primitives import checks
+
+# Matrices that are looked up or added rather than multiplied, and the layers that suffer most.
+_LEFT_DENSE = re.compile(
+    r"embed|embd|(^|\.)(wte|wpe|shared|lm_head|router|gate|ffn_gate_inp)(\.|$)|^output\.weight$"
+    r"|bias(\.weight)?$|norm|A_log$"
+)
+_EXPERTS = re.compile(r"experts|_exps\.|mlp[12]_weight$")
 
 Selector = str | re.Pattern[str] | Callable[[str, Any], bool]
 
@@ -43,7 +49,7 @@ class Rule:
 Selection = Selector | Rule | Sequence[Selector | Rule] | None
 
 
-class Choice(NamedTuple):
+class Leaf(NamedTuple):
     """One leaf, with the rule that takes it, or else the reason why it is left."""
 
     path: str
@@ -56,19 +62,33 @@ class Choice(NamedTuple):
         return checks.axis_from_end(f"{operation}: {self.path}", axis, self.leaf.shape)
 
 
-def choose(operation: str, tree: Any, select: Selection) -> tuple[list[Choice], Any]:
-    """Give each leaf the first rule that matches it. A rule that takes nothing is an error."""
+def is_layer_weight(name: str, leaf: Any) -> bool:
+    """Whether a checkpoint's tensor is a layer's matrix or a stack of experts, by its name."""
+    name, axes = name.removesuffix(".value"), len(leaf.shape)  # NNX ends a variable's path so.
+    is_matrix = axes == 2 or (axes == 3 and _EXPERTS.search(name) is not None)
+    return is_matrix and not _LEFT_DENSE.search(name)
+
+
+def match(operation: str, named: Iterable[tuple[str, Any]], rules: Sequence[Rule]) -> list[Leaf]:
+    """Give each leaf that can be quantized the first rule that matches it."""
+    tests = [(rule, _predicate(operation, rule.select)) for rule in rules]
+    leaves = []
+    for path, leaf in named:
+        reason = _obstacle(leaf)
+        taken = None if reason else next((rule for rule, test in tests if test(path, leaf)), None)
+        leaves.append(Leaf(path, leaf, taken, "" if taken else reason or "not selected"))
+    return leaves
+
+
+def choose_leaves(operation: str, tree: Any, select: Selection) -> tuple[list[Leaf], Any]:
+    """`match` for a user's tree and `select`, of which a rule that takes nothing is an error."""
     given = select if isinstance(select, list | tuple) else ["" if select is None else select]
     rules = [rule if isinstance(rule, Rule) else Rule(rule) for rule in given]  # type: ignore[arg-type]
     if not rules:
         raise ValueError(f"{operation}: select is empty. Leave it out to take every matrix.")
-    tests = [(rule, _predicate(operation, rule.select)) for rule in rules]
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_packed)
-    choices = []
-    for keys, leaf in leaves:
-        path, reason = jax.tree_util.keystr(keys, simple=True, separator="/"), _obstacle(leaf)
-        taken = None if reason else next((rule for rule, test in tests if test(path, leaf)), None)
-        choices.append(Choice(path, leaf, taken, "" if taken else reason or "not selected"))
+    named = [(jax.tree_util.keystr(keys, simple=True, separator="/"), x) for keys, x in leaves]
+    choices = match(operation, named, rules)
 
     candidates = [choice.path for choice in choices if not _obstacle(choice.leaf)]
     if not candidates:
@@ -92,9 +112,9 @@ def choose(operation: str, tree: Any, select: Selection) -> tuple[list[Choice], 
 def _obstacle(leaf: Any) -> str:
     if is_packed(leaf):
         return "already packed"
-    if not isinstance(leaf, jax.Array | np.ndarray) or not checks.is_wide(leaf.dtype):
+    if isinstance(leaf, type) or not checks.is_wide(getattr(leaf, "dtype", int)):
         return "not a wide float array"
-    return "fewer than two axes" if leaf.ndim < 2 else ""
+    return "fewer than two axes" if len(leaf.shape) < 2 else ""
 
 
 def _predicate(operation: str, select: Any) -> Callable[[str, Any], Any]:

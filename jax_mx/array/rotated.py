@@ -6,27 +6,17 @@ import dataclasses
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
-from jax_mx.array import HoldsMXArray, MXArray, dequantize
-from jax_mx.primitives.checks import wide_dtype
-from jax_mx.training import Hadamard, hadamard
+from jax_mx.array.mxarray import MXArray
+from jax_mx.recipe import Hadamard
 
 _STATIC = {"static": True}
 
 
-def rotate(x: jax.Array, rotation: Hadamard, axis: int) -> jax.Array:
-    """Rotate along `axis`, in f32 or better, so that nothing is rounded before it is quantized."""
-    key = None if rotation.seed is None else jax.random.key(rotation.seed)
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    return hadamard(wide, axis=axis, size=rotation.size, key=key)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class RotatedArray(HoldsMXArray):
+class RotatedArray:
     """A weight that was rotated along its block axis and then packed, by `quantize_tree`.
 
     It stands for the weight before rotation: `quantized` rotates whatever it is multiplied with,
@@ -61,14 +51,6 @@ class RotatedArray(HoldsMXArray):
     def nbytes(self) -> int:
         """The size of the packed leaves."""
         return self.packed.nbytes
-
-    def _dequantize(self, dtype: DTypeLike | None) -> jax.Array:
-        dtype = wide_dtype("dequantize", "dtype", self.dtype if dtype is None else dtype)
-        rotated = dequantize(self.packed, jnp.promote_types(self.dtype, jnp.float32))
-        # The rotation is orthonormal, so its transpose, which `vjp` gives, undoes it.
-        zeros = jnp.zeros_like(rotated, shape=self.shape)
-        _, undo = jax.vjp(lambda x: rotate(x, self.hadamard, self.packed.axis), zeros)
-        return undo(rotated)[0].astype(dtype)
 
     def __matmul__(self, other: Any) -> NoReturn:
         raise TypeError(

@@ -1,12 +1,12 @@
-"""What a training recipe says about each operand of each product."""
+"""What a recipe says about each operand of each product."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
+from jax_mx.checks import power_of_two
 from jax_mx.formats import SCALE_RULES, Format, as_format, as_scale_rule
-from jax_mx.training.rotation import check_size
 
 
 def _require(owner: Any, field: str, kind: type, example: str) -> None:
@@ -77,7 +77,7 @@ class Hadamard:
     """Whether each call draws its own signs."""
 
     def __post_init__(self) -> None:
-        check_size("Hadamard", self.size)
+        power_of_two("Hadamard", self.size)
         _require(self, "seed", int, "0")
         if self.random and self.seed is not None:
             raise ValueError(
@@ -148,3 +148,14 @@ def check_recipe(operation: str, recipe: Any) -> None:
             f"{operation}: recipe must be a Recipe or None, got {recipe!r}. "
             "Use a preset, such as mx.recipes.mxfp8 or mx.recipes.weight_only(mx.mxfp4)."
         )
+
+
+def leaving_as_is(recipe: Recipe, side: str) -> Recipe:
+    """The recipe for a packed `side`, which is quantized again only after a backward rotation."""
+    name = {"lhs": "weight_grad", "rhs": "input_grad"}[side]
+    unquantized: dict[str, Any] = {side: None}
+    changes = {"forward": dataclasses.replace(recipe.forward, **unquantized)}
+    backward = getattr(recipe, name)
+    if backward is not None and backward.hadamard is None:
+        changes[name] = dataclasses.replace(backward, **unquantized)
+    return dataclasses.replace(recipe, **changes)

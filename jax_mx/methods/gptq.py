@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_mx.array import MXArray, quantize
-from jax_mx.formats import SCALE_RULES, Element, Encoding, Format, as_format
-from jax_mx.primitives import checks
-from jax_mx.primitives.pack import pack
-from jax_mx.primitives.packing import to_stored
+from jax_mx import checks
+from jax_mx.array import MXArray, to_stored
+from jax_mx.formats import Format, as_format, as_scale_rule
+from jax_mx.primitives.block_scales import scale_values
+from jax_mx.primitives.quantize import fake_quantize, quantize
 from jax_mx.primitives.tensor_scale import computed_tensor_scale
 
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -55,11 +55,7 @@ def gptq(
         raise ValueError(
             f"gptq: damping must be a number from 0 up, such as 0.01, got {damping!r}."
         )
-    if scale_rule is not None and scale_rule not in SCALE_RULES[format.scale]:
-        raise ValueError(
-            f"gptq: {format} has no scale rule {scale_rule!r}. "
-            f"Use one of {', '.join(SCALE_RULES[format.scale])}."
-        )
+    scale_rule = as_scale_rule("gptq", format, scale_rule)
     if not w.size:
         return quantize(w, format, axis=axis, scale_rule=scale_rule)
     q, is_definite = _gptq(w, hessian, float(damping), format, axis, scale_rule)
@@ -86,7 +82,7 @@ def checked_hessian(hessian: Any, shape: tuple[int, ...], axis: int) -> jax.Arra
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _gptq(
-    w: jax.Array, hessian: jax.Array, damping: float, format: Format, axis: int, rule: str | None
+    w: jax.Array, hessian: jax.Array, damping: float, format: Format, axis: int, rule: str
 ) -> tuple[MXArray, jax.Array]:
     *rows, length = to_stored(w.shape, axis)
     values = jnp.moveaxis(w, axis, -1).astype(jnp.float32)
@@ -100,20 +96,12 @@ def _gptq(
         matrix = jnp.where(is_definite, jnp.pad(operands[0].T, ((0, padding), (0, 0))), jnp.nan)
         return *_round_matrix(matrix, factor, format, rule, tensor_scale), is_definite
 
-    codes, scales, is_definite = lax.map(
+    targets, scales, is_definite = lax.map(
         layer, (values.reshape(len(hessians), -1, length), hessians)
     )
-    q = MXArray.from_packed(
-        pack(codes.reshape(*rows, -1), format.element.bits)
-        if format.element.bits < 8
-        else codes.reshape(*rows, -1),
-        scales.reshape(*rows, -1),
-        format,
-        axis=axis,
-        length=length,
-        tensor_scale=tensor_scale,
-    )
-    return dataclasses.replace(q, dtype=w.dtype), is_definite.all()
+    targets, scales = targets.reshape(*rows, -1)[..., :length], scales.reshape(*rows, -1)
+    q = quantize(targets, format, scales=scales, tensor_scale=tensor_scale)
+    return dataclasses.replace(q, dtype=w.dtype, axis=axis), is_definite.all()
 
 
 def _upper_factor(hessian: jax.Array, damping: float, padding: int) -> jax.Array:
@@ -126,9 +114,9 @@ def _upper_factor(hessian: jax.Array, damping: float, padding: int) -> jax.Array
 
 
 def _round_matrix(
-    w: jax.Array, factor: jax.Array, format: Format, rule: str | None, tensor_scale: Any
+    w: jax.Array, factor: jax.Array, format: Format, rule: str, tensor_scale: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """The codes `[N, K]` and scales `[N, blocks]` of `w[K, N]`.
+    """For `w[K, N]`: each value `[N, K]` as it was when it was rounded, and the scales.
 
     The paper's factor U of the inverse Hessian is the inverse of V. Its updates to block b add up
     to `inv(V[b, b]).T @ V[:b, b].T @ (w - rounded)[:b]`, so only diagonal blocks are inverted.
@@ -141,25 +129,28 @@ def _round_matrix(
         inverse = lax.linalg.triangular_solve(diagonal, jnp.eye(size, dtype=w.dtype), lower=False)
         original = lax.dynamic_slice_in_dim(w, start, size)
         target = original + _matmul(_matmul(columns, inverse).T, errors)
-        scales = quantize(target, format, axis=0, scale_rule=rule, tensor_scale=tensor_scale).scales
-        divisors = _scale_values(scales[:, 0], format, tensor_scale)
-        codes, rounded = _round_block(target, inverse, divisors, format.element)
+        q = quantize(target, format, axis=0, scale_rule=rule, tensor_scale=tensor_scale)
+        scales = scale_values(q)
+        options: Any = {"axis": 0, "scales": scales, "tensor_scale": tensor_scale}
+        moved, rounded = _round_block(
+            target, inverse, lambda x: fake_quantize(x, format, **options)
+        )
         errors = lax.dynamic_update_slice_in_dim(errors, _finite(original - rounded), start, 0)
-        return errors, (codes, scales[:, 0])
+        return errors, (moved, scales[0])
 
-    _, (codes, scales) = lax.scan(block, jnp.zeros_like(w), jnp.arange(0, length, size))
-    return codes.reshape(length, outputs).T, scales.T
+    _, (moved, scales) = lax.scan(block, jnp.zeros_like(w), jnp.arange(0, length, size))
+    return moved.reshape(length, outputs).T, scales.T
 
 
 def _round_block(
-    block: jax.Array, inverse: jax.Array, divisors: jax.Array, element: Element
+    block: jax.Array, inverse: jax.Array, rounding: Any
 ) -> tuple[jax.Array, jax.Array]:
+    """Each row of the block just before its rounding, and after."""
+
     def step(block: jax.Array, i: jax.Array) -> tuple[jax.Array, Any]:
-        # A block of zeros has no usable scale, and one with a NaN has a NaN scale and zero codes.
-        codes, elements = _nearest(jnp.where(divisors > 0, block[i] / divisors, 0), element)
-        rounded = elements * divisors
+        rounded = rounding(block[i][None])[0]
         error = _finite(block[i] - rounded) / inverse[i, i]
-        return block - jnp.outer(inverse[i], error), (codes, rounded)
+        return block - jnp.outer(inverse[i], error), (block[i], rounded)
 
     return lax.scan(step, block, jnp.arange(len(block)))[1]
 
@@ -167,29 +158,3 @@ def _round_block(
 def _finite(error: jax.Array) -> jax.Array:
     """Keep a NaN or an infinity from spreading beyond its block."""
     return jnp.where(jnp.isfinite(error), error, 0)
-
-
-def _scale_values(scales: jax.Array, format: Format, tensor_scale: Any) -> jax.Array:
-    if format.scale == "e8m0":
-        return scales.view(jnp.float8_e8m0fnu).astype(jnp.float32)
-    if format.scale == "e4m3":
-        return scales.view(jnp.float8_e4m3fn).astype(jnp.float32) * tensor_scale
-    return scales
-
-
-def _nearest(x: jax.Array, element: Element) -> tuple[jax.Array, jax.Array]:
-    """The code and the value of the nearest element, with ties to even and saturation."""
-    magnitude = jnp.minimum(jnp.abs(x), element.max)
-    exponent = jnp.maximum((magnitude.view(jnp.int32) >> 23) - 127, element.emin)
-    spacing = ((exponent - element.mantissa_bits + 127) << 23).view(jnp.float32)
-    steps = jnp.round(magnitude / spacing)
-    # A normal value's leading one, or a carry, adds itself to the exponent field.
-    code = ((exponent - element.emin) << element.mantissa_bits) + steps.astype(jnp.int32)
-    if element.encoding is Encoding.INTEGER:
-        negated = -code & (2 * element.sign_bit - 1)
-    elif element.encoding is Encoding.FNUZ:
-        negated = jnp.where(code == 0, 0, code | element.sign_bit)
-    else:
-        negated = code | element.sign_bit
-    code = jnp.where(jnp.signbit(x), negated, code)
-    return code.astype(jnp.uint8), jnp.copysign(steps * spacing, x)

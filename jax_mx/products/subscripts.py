@@ -11,12 +11,11 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mx.array import MXArray
+from jax_mx import checks
+from jax_mx.array import MXArray, Operand, as_operand
 from jax_mx.primitives.noise import check_key
-from jax_mx.training import layout
-from jax_mx.training.dot import dot_general
-from jax_mx.training.layout import Operand
-from jax_mx.training.recipe import Recipe, check_recipe
+from jax_mx.products.dot import dot_general
+from jax_mx.recipe import Recipe, check_recipe
 
 
 def einsum(
@@ -45,8 +44,8 @@ def einsum(
             f"einsum: a recipe describes the product of an input and a weight, but got "
             f"{len(operands)} operands. Contract them in pairs, with one call for each."
         )
-    lhs = layout.as_operand("einsum", "the first operand", operands[0])
-    rhs = layout.as_operand("einsum", "the second operand", operands[1])
+    lhs = as_operand("einsum", "the first operand", operands[0])
+    rhs = as_operand("einsum", "the second operand", operands[1])
     left, right, output = _parse(subscripts, lhs, rhs)
     lhs_sizes = dict(zip(left, lhs.shape, strict=True))
     rhs_sizes = dict(zip(right, rhs.shape, strict=True))
@@ -54,7 +53,7 @@ def einsum(
     shared = [c for c in lhs_sizes if c in rhs_sizes]
     lhs_lacks = {c for c in shared if lhs_sizes[c] == 1 != rhs_sizes[c]}
     rhs_lacks = {c for c in shared if rhs_sizes[c] == 1 != lhs_sizes[c]}
-    dtype = jnp.promote_types(lhs.dtype, rhs.dtype)
+    dtype = checks.result_dtype("einsum", None, lhs.dtype, rhs.dtype)
     lhs, left, rhs, right = (
         *_reduced(lhs, left, ({*right} - rhs_lacks | {*output}) - lhs_lacks),
         *_reduced(rhs, right, ({*left} - lhs_lacks | {*output}) - rhs_lacks),
@@ -123,4 +122,5 @@ def _permuted(sharding: Any, order: list[int]) -> Any:
         return sharding.update(spec=_permuted(sharding.spec, order))
     if not isinstance(sharding, PartitionSpec) or len(sharding) > len(order):
         return sharding  # None, or something that dot_general refuses.
-    return PartitionSpec(*(sharding[i] if i < len(sharding) else None for i in order))
+    entries = (*sharding.partitions, *[None] * len(order))
+    return sharding.update(partitions=[entries[i] for i in order])

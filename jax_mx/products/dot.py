@@ -1,0 +1,170 @@
+"""The product as users call it: with the axes of `jnp.matmul`, or those of `lax.dot_general`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mx import checks
+from jax_mx.array import MXArray, Operand, as_operand
+from jax_mx.backend import current_backend
+from jax_mx.primitives import base
+from jax_mx.primitives.dequantize import widened
+from jax_mx.primitives.noise import check_key
+from jax_mx.primitives.sharding import as_sharding
+from jax_mx.products import axes, passes
+from jax_mx.products.primitive import contract, product_p
+from jax_mx.recipe import Recipe, check_recipe, leaving_as_is
+
+
+def scaled_matmul(
+    a: MXArray | ArrayLike,
+    b: MXArray | ArrayLike,
+    *,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """Multiply like `jnp.matmul`, where either operand may be an `MXArray`. Also `a @ b`.
+
+    The result is the product of the dequantized operands, accumulated in f32 or better. A dense
+    operand is never rounded, but values below 2^-126 may count as zero. It is fastest with blocks
+    along the contracted axis. It is differentiable in dense and straight-through operands.
+
+    - `preferred_element_type`: the result's dtype. By default the operands' dtypes are promoted,
+      and an fp8 array follows the other operand.
+    - `out_sharding`: a `jax.P` or NamedSharding for the result. On Explicit mesh axes it is needed
+      when both contracted axes are sharded.
+
+    >>> w = mx.quantize(jnp.full((32, 2), 1.5), mx.mxfp4, axis=0)
+    >>> (jnp.ones(32) @ w).tolist()
+    [48.0, 48.0]
+    """
+    lhs = as_operand("scaled_matmul", "a", a, checks.float_array)
+    rhs = as_operand("scaled_matmul", "b", b, checks.float_array)
+    _check_shapes(lhs.shape, rhs.shape)
+    # An fp8 operand is widened, and then follows the other operand.
+    typed = [
+        x.dtype if isinstance(x, MXArray) else x for x in (lhs, rhs) if checks.is_wide(x.dtype)
+    ]
+    dtype = checks.result_dtype("scaled_matmul", preferred_element_type, *typed)
+    labels = [*range(-max(lhs.ndim, rhs.ndim), -2), *"m"[: lhs.ndim - 1], *"n"[: rhs.ndim - 1]]
+    return contract(
+        _labelled(lhs, "mk", rhs.shape),
+        _labelled(rhs, "kn", lhs.shape),
+        labels,
+        dtype=dtype,
+        out_sharding=as_sharding("scaled_matmul", out_sharding, len(labels), lhs, rhs),
+        backend=current_backend(),
+    )
+
+
+def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
+    if not a or not b:
+        raise ValueError(
+            f"scaled_matmul: cannot contract {a} with {b}. To multiply by a scalar, use `*`."
+        )
+    if a[-1] != b[-2 if len(b) > 1 else -1]:
+        raise ValueError(
+            f"scaled_matmul: cannot contract {a} with {b}. "
+            "For a weight stored as [outputs, inputs], pass its transpose `w.T`."
+        )
+    if any(i != j and 1 not in (i, j) for i, j in zip(a[-3::-1], b[-3::-1], strict=False)):
+        raise ValueError(
+            f"scaled_matmul: the batch axes of {a} and {b} do not broadcast. "
+            "Each pair must be equal, or one of them 1."
+        )
+
+
+def _labelled(x: Operand, matrix: str, other: tuple[int, ...]) -> tuple[Operand, list[Any]]:
+    """An operand of `jnp.matmul`, without the batch axes that broadcast, and its labels."""
+    x = x if checks.is_wide(x.dtype) else widened(x)
+    labels: list[Any] = [*range(-x.ndim, -2), *(matrix if x.ndim > 1 else "k")]
+    dropped = [i for i in range(-min(x.ndim, len(other)), -2) if x.shape[i] == 1 != other[i]]
+    if not dropped:
+        return x, labels
+    ends = [i + 1 for i, label in enumerate(labels) if label not in dropped]
+    groups = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    return axes.merged(x, groups), [label for label in labels if label not in dropped]
+
+
+def dot_general(
+    lhs: MXArray | ArrayLike,
+    rhs: MXArray | ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    recipe: Recipe | None,
+    key: jax.Array | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`lax.dot_general`, quantized as `recipe` says. `lhs` is the input and `rhs` the weight.
+
+    The contracted axes are flattened into one, in the order given, and so are each operand's free
+    axes. Each product takes its blocks along the axis that it contracts, at any length, and
+    accumulates in f32 or better whatever `precision` is. `key` is needed only when a random
+    product is traced, and should be fresh on every step. `Recipe` describes the gradients.
+    Under `jax.vmap` it is the one product over all examples, as if their axis were in `lhs`.
+
+    An `MXArray` operand is used as it is. `recipe=None` quantizes nothing, and for two plain
+    arrays is `lax.dot_general` itself.
+
+    >>> x, w = jnp.ones((2, 3)), jnp.full((3, 1), 1.3)
+    >>> mx.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=mx.recipes.mxfp8).tolist()
+    [[3.75], [3.75]]
+    """
+    check_recipe("dot_general", recipe)
+    numbers = _static_axes(dimension_numbers)
+    if recipe is None and not isinstance(lhs, MXArray) and not isinstance(rhs, MXArray):
+        options: Any = (dimension_numbers, precision, preferred_element_type)
+        return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
+    check_key("dot_general", key)
+    a, b = as_operand("dot_general", "lhs", lhs), as_operand("dot_general", "rhs", rhs)
+    recipe = None if recipe is None else _for_operands(recipe, lhs=a, rhs=b)
+    dtype = checks.result_dtype("dot_general", preferred_element_type, a.dtype, b.dtype)
+    shapes = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (a, b)]
+    rank = _checked_by_jax.eval_shape(*shapes, numbers).ndim
+    return base.bind(
+        product_p,
+        a,
+        b,
+        None if recipe is None else passes.split_key(recipe, key),
+        dimension_numbers=numbers,
+        recipe=recipe,
+        one_scale=False,
+        dtype=dtype,
+        out_sharding=as_sharding("dot_general", out_sharding, rank, a, b),
+        backend=current_backend(),
+    )
+
+
+_checked_by_jax = jax.jit(lax.dot_general, static_argnums=2)
+
+
+def _static_axes(dimension_numbers: Any) -> Any:
+    try:
+        (a, b), (c, d) = dimension_numbers
+        return tuple(tuple(tuple(map(int, side)) for side in pair) for pair in ((a, b), (c, d)))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"dot_general: got dimension_numbers={dimension_numbers!r}. Give the static axes "
+            "((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch)), such as "
+            "(((1,), (0,)), ((), ())) for two matrices, or use mx.einsum."
+        ) from None
+
+
+def _for_operands(recipe: Recipe, **operands: Operand) -> Recipe:
+    for side, operand in operands.items():
+        if isinstance(operand, MXArray):
+            if recipe.forward.hadamard:
+                raise ValueError(
+                    f"dot_general: {side} is already packed, so the forward product cannot rotate "
+                    "it. Pass it unpacked, or apply mx.hadamard to both operands yourself, before "
+                    "packing, and leave `hadamard` out of the forward product."
+                )
+            recipe = leaving_as_is(recipe, side)
+    return recipe

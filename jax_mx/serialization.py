@@ -1,0 +1,51 @@
+"""What lets `pickle` and `jax.export` store packed arrays, and open those of earlier releases."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_mx import recipe
+from jax_mx.array import MXArray, RotatedArray, rotated
+from jax_mx.formats import Format
+
+# A pickle names the module of each class, and these are the names in those of release 0.1.0.
+sys.modules["jax_mx.models.rotated"] = rotated
+sys.modules["jax_mx.training.recipe"] = recipe
+
+
+def _describe_array(static: tuple[Any, ...]) -> bytes:
+    format, dtype, axis, length = static
+    fields = [format.element.name, format.block_size, format.scale, dtype.name, axis, length]
+    return json.dumps(fields, default=int).encode()
+
+
+def _read_array(text: bytes) -> tuple[Any, ...]:
+    *format, dtype, axis, length = json.loads(text)
+    return Format(*format), jnp.dtype(dtype), axis, length
+
+
+def _describe_rotation(static: tuple[Any, ...]) -> bytes:
+    hadamard, length = static
+    return json.dumps([hadamard.size, hadamard.seed, length], default=int).encode()
+
+
+def _read_rotation(text: bytes) -> tuple[Any, ...]:
+    size, seed, length = json.loads(text)
+    return recipe.Hadamard(size, seed=seed), length
+
+
+for _node, _describe, _read in (
+    (MXArray, _describe_array, _read_array),
+    (RotatedArray, _describe_rotation, _read_rotation),
+):
+    jax.export.register_pytree_node_serialization(
+        _node,
+        serialized_name=f"jax_mx.{_node.__name__}",
+        serialize_auxdata=_describe,
+        deserialize_auxdata=_read,
+    )
