@@ -23,6 +23,14 @@ def varying_axes(x: Any) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def computed_once(codes: jax.Array) -> jax.Array:
+    """Unsigned `codes`, which XLA must not compute again inside each loop that reads them."""
+    if jax.__version_info__ < (0, 12):
+        # On a CPU, JAX 0.10.2 drops barriers before it fuses. But it never repeats a division.
+        codes = jax.lax.rem(codes, codes + 1)
+    return jax.lax.optimization_barrier(codes)
+
+
 def cotangent_type(aval: Any) -> Any:
     """Like `aval`, but unreduced over the mesh axes over which that is reduced."""
     return aval.to_ct_aval()

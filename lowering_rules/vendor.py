@@ -107,7 +107,8 @@ def _scaled_dot(a: Matrices, b: Matrices, **_: Any) -> jax.Array:
     # Exponents are kept apart, since one tensor scale alone can overflow where both do not.
     value = softfloat.read(product)
     for factor in factors:
-        value = softfloat.multiply(value, factor._replace(exponent=jnp.zeros_like(factor.exponent)))
+        fraction = factor._replace(exponent=jnp.zeros_like(factor.exponent))
+        value = softfloat.rounded(softfloat.multiply(value, fraction))
     exponent = value.exponent + sum(factor.exponent for factor in factors)
     return softfloat.write(value._replace(exponent=exponent), jnp.float32)
 

@@ -125,11 +125,12 @@ def _arguments(
                 "Leave out one or the other."
             )
         scales = stored_scales(operation, scales, format, x.shape, axis)
+    is_computed = tensor_scale is None and format.has_tensor_scale
     if tensor_scale is not None:
         given, tensor_scale = tensor_scale, per_row(operation, tensor_scale, format, rows)
         check_positive(operation, given)
         tensor_scale = without_nan(sharding.unmarked(lax.stop_gradient(tensor_scale)))
-    elif format.has_tensor_scale:
+    elif is_computed:
         tensor_scale = per_row(operation, computed_tensor_scale(x, format), format, rows)
     if tensor_scale is not None:
         spec = jax.P(*to_stored(spec_of(x), axis)[:-1])
@@ -140,6 +141,7 @@ def _arguments(
         "axis": axis,
         "scale_rule": as_scale_rule(operation, format, scale_rule),
         "block_rows": int(block_rows),
+        "is_computed": is_computed,
         "strides": strides,
         "backend": current_backend(),
     }
@@ -197,6 +199,7 @@ def _fake_quantize_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.
 
 
 # The operands are x and, each if there is one, the tensor scale per row, stored scales and a seed.
+# `is_computed` says that the tensor scale is finite and at least MIN_TENSOR_SCALE.
 quantize_p = base.define("mx_quantize", _quantize_type, _quantize_split, multiple_results=True)
 base.define_jvp(quantize_p, _quantize_jvp)
 base.define_batching(quantize_p, update=noise.batched)

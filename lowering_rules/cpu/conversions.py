@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
@@ -34,7 +35,7 @@ def _as_f32(x: jax.Array) -> jax.Array:
         return x
     value = softfloat.read(x)
     codes = softfloat.codes_of(softfloat.write(value, np.float32))
-    return softfloat.from_codes(codes | (value.negative.astype(np.uint32) << 31), np.float32)
+    return softfloat.from_codes(codes | (jnp.asarray(value.negative, np.uint32) << 31), np.float32)
 
 
 def _cast(
@@ -112,8 +113,9 @@ def _quantize(
     block_rows: int,
     strides: Strides | None,
     backend: Backend,
+    **_: Any,
 ) -> Any:
-    x, _, given, seed = operands
+    x, _tensor_scale, given, seed = operands
     return library.call(
         "quantize",
         results,

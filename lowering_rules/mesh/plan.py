@@ -46,7 +46,9 @@ class Plan:
         for label, limit in [*limits, (None, 1)]:
             self.pieces[label] = math.gcd(self.pieces[label], limit if type(limit) is int else 0)
         kept = {label for labels in split.results for label in labels}
-        self.summed = [i for i in dict.fromkeys(itertools.chain(*self.labels)) if i not in (*kept, None)]
+        self.summed = [
+            i for i in dict.fromkeys(itertools.chain(*self.labels)) if i not in (*kept, None)
+        ]
 
     def axes(
         self, specs: Sequence[Any], sizes: Mapping[Any, int], unreduced: Collection[Any] = ()

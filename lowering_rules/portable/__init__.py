@@ -1,5 +1,6 @@
 """The StableHLO lowerings: they run on every platform, and they define each result."""
 
+import jax
 from jax.extend.core import Primitive
 
 from jax_mx.lowering_rules.dispatch import Candidate, Implementation, Kernel
@@ -17,7 +18,7 @@ from jax_mx.primitives.to_e8m0 import to_e8m0_p
 from jax_mx.products.grouped import grouped_p, outer_p
 from jax_mx.products.primitive import product_p
 
-LOWERINGS: dict[Primitive, Implementation] = {
+_FORMULAS: dict[Primitive, Implementation] = {
     saturating_cast_p: elementwise.saturating_cast,
     scaling_truncf_p: elementwise.scaling_truncf,
     scaling_extf_p: elementwise.scaling_extf,
@@ -31,9 +32,12 @@ LOWERINGS: dict[Primitive, Implementation] = {
     dequantize_p: blocks.dequantize,
     hadamard_p: matmul.hadamard,
     product_p: matmul.product,
-    grouped_p: grouped.product,
-    outer_p: grouped.outer,
 }
+# Each `jax.numpy` operator is jitted, and tracing hundreds of those is a third slower.
+LOWERINGS: dict[Primitive, Implementation] = {
+    primitive: jax.disable_jit()(rule) for primitive, rule in _FORMULAS.items()
+}
+LOWERINGS[grouped_p], LOWERINGS[outer_p] = grouped.product, grouped.outer
 
 # XLA would gather every expert for a loop that picks one by a traced index. So on a mesh the loops
 # run shard by shard, as kernels do.

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_mx.array import MXArray, length_of
-from jax_mx.formats import Format
+from jax_mx.formats import E4M3, Format
 from jax_mx.lowering_rules.portable import scales as scale_rules
 from jax_mx.lowering_rules.portable import softfloat
 from jax_mx.lowering_rules.portable.elementwise import random_like
@@ -78,7 +79,7 @@ def _least_squares(
 
 def _codes_and_scales(
     x: jax.Array,
-    tensor_scale: jax.Array | None,
+    per_row: jax.Array | None,
     given: jax.Array | None,
     seed: jax.Array | None,
     *,
@@ -86,12 +87,14 @@ def _codes_and_scales(
     axis: int,
     scale_rule: str,
     block_rows: int,
+    is_computed: bool,
     strides: Strides | None,
     **_: Any,
 ) -> tuple[jax.Array, jax.Array]:
     def blocked(array: jax.Array) -> jax.Array:
         return _grouped(jnp.moveaxis(array, axis, -1), format.block_size)
 
+    tensor_scale = None if per_row is None else scale_rules.TensorScale(per_row, is_computed)
     random = random_like(x.shape, seed, strides)
     # Moving bits, not floats, keeps subnormals on platforms that widen bf16 to move it.
     x = softfloat.from_codes(blocked(softfloat.codes_of(x)), x.dtype)
@@ -110,6 +113,7 @@ def _codes_and_scales(
         scales = spoiled(given, format, nans[0] | nans[1])
     elif len(candidates) > 1:
         scales = _least_squares(x, candidates, format, tensor_scale, block_rows)
+    scales = scale_rules.settled(scales)
     codes = softfloat.encode(
         scale_rules.divided(x, scales, format, tensor_scale),
         format.element,
@@ -135,10 +139,11 @@ def _values(
     if format.scale == "e8m0":  # No element has enough bits for this product to be rounded in f32.
         value = value.times_power_of_two(scale.exponent, scale.is_nan)
     else:
-        value = softfloat.multiply(value, scale)
+        value = softfloat.multiply(value, scale)  # With an E4M3 scale, it is exact too.
     if tensor_scale is not None:
         value = softfloat.multiply(value, softfloat.read(tensor_scale[..., None, None], work))
-    bits = _flattened(softfloat.codes_of(softfloat.write(value, dtype)))[..., :length]
+    write = softfloat.write if format.scale == "e8m0" else softfloat.write_rounded
+    bits = _flattened(softfloat.codes_of(write(value, dtype)))[..., :length]
     return softfloat.from_codes(jnp.moveaxis(bits, -1, axis), dtype)
 
 
@@ -157,3 +162,31 @@ def fake_quantize(
 def dequantize(q: MXArray, *, dtype: np.dtype, **_: Any) -> jax.Array:
     codes = _grouped(unpack(q.data, bits=q.format.element.bits), q.format.block_size)
     return _values(codes, q.scales, q.tensor_scale, q.format, q.axis, length_of(q), dtype)
+
+
+def _times(x: jax.Array, bits: jax.Array) -> jax.Array:
+    """`x` times the f32 with these bits, which XLA would take for zero if it is subnormal."""
+    is_subnormal = bits & 0x7F800000 == 0
+    steps = (bits & 0x7FFFFF).astype(np.float32)
+    raised = lax.select(bits < 0, -steps, steps) * 2.0**-100
+    lowered = x * jnp.where(is_subnormal, np.float32(2.0**-49), 1)
+    return lowered * lax.select(is_subnormal, raised, bits.view(np.float32))
+
+
+def factor_values(q: MXArray) -> jax.Array:
+    """`dequantize` to f32 for a product, to which values below 2^-126 are zero anyway.
+
+    That allows float arithmetic, which is a third of the operations.
+    """
+    x = _grouped(unpack(q.data, bits=q.format.element.bits), q.format.block_size)
+    x, scales = softfloat.floats(x, q.format.element), q.scales[..., None]
+    if q.tensor_scale is not None:
+        x = _times(
+            x * softfloat.floats(scales, E4M3), q.tensor_scale[..., None, None].view(np.int32)
+        )
+    elif q.format.scale == "f32":
+        x = _times(x, scales.view(np.int32))
+    else:  # The code is the exponent field, but 0 means 2^-127 and 255 NaN.
+        bits = (scales.astype(np.int32) << 23) | ((scales + 1 <= 1).astype(np.int32) << 22)
+        x = _times(x, bits)
+    return jnp.moveaxis(_flattened(x)[..., : length_of(q)], -1, q.axis)

@@ -57,9 +57,10 @@ def tangent_cast(x: jax.Array, *, dtype: np.dtype, **_: Any) -> jax.Array:
     return softfloat.write(value, dtype, saturate=not is_wide(dtype))
 
 
-def e8m0_codes(exponent: jax.Array, is_finite: jax.Array) -> jax.Array:
-    codes = jnp.clip(exponent + E8M0_BIAS, 0, E8M0_NAN - 1)
-    return jnp.where(is_finite, codes, E8M0_NAN).astype(jnp.uint8)
+def e8m0_codes(exponent: jax.Array, source: Number) -> jax.Array:
+    """The codes of `2^exponent`, or NaN where `source` is not finite."""
+    codes = lax.clamp(np.int32(0), exponent + E8M0_BIAS, np.int32(E8M0_NAN - 1))
+    return jnp.where(source.is_inf | source.is_nan, E8M0_NAN, codes).astype(jnp.uint8)
 
 
 def to_e8m0(x: jax.Array, *, rounding: str) -> jax.Array:
@@ -67,12 +68,14 @@ def to_e8m0(x: jax.Array, *, rounding: str) -> jax.Array:
     exponent = value.exponent
     if rounding != "toward_zero":
         exponent += value.reaches(1.5) if rounding == "nearest" else value.exceeds(1)
-    codes = e8m0_codes(exponent, ~(value.is_inf | value.is_nan))
+    codes = e8m0_codes(exponent, value)
     return lax.bitcast_convert_type(codes, E8M0_DTYPE)
 
 
-def _scaled(x: jax.Array, scale: jax.Array, exponent_only: bool, divide: bool) -> Number:
-    """`x * scale` or `x / scale`. Under a power of two the result is exact, and not yet rounded."""
+def _scaled(
+    x: jax.Array, scale: jax.Array, exponent_only: bool, divide: bool, sticky: bool
+) -> Number:
+    """`x * scale` or `x / scale`, still to be rounded. `sticky` is that of `softfloat.divide`."""
     if exponent_only:
         scale = to_e8m0(scale, rounding="toward_zero")
     work = softfloat.working_format(x.dtype, scale.dtype)
@@ -83,7 +86,11 @@ def _scaled(x: jax.Array, scale: jax.Array, exponent_only: bool, divide: bool) -
         power = softfloat.decode_e8m0(codes)
         return value.times_power_of_two(-power.exponent if divide else power.exponent, power.is_nan)
     factor = softfloat.decode(codes, float_element(scale.dtype), work)
-    return softfloat.divide(value, factor) if divide else softfloat.multiply(value, factor)
+    return (
+        softfloat.divide(value, factor, sticky=sticky)
+        if divide
+        else softfloat.multiply(value, factor)
+    )
 
 
 def scaling_truncf(
@@ -98,7 +105,7 @@ def scaling_truncf(
     strides: Strides | None,
     **_: Any,
 ) -> jax.Array:
-    quotient = _scaled(x, scale, exponent_only, divide=True)
+    quotient = _scaled(x, scale, exponent_only, divide=True, sticky=False)
     random = random_like(x.shape, seed, strides)
     return _narrowed(quotient, element, dtype, saturate=saturate, random=random)
 
@@ -106,4 +113,4 @@ def scaling_truncf(
 def scaling_extf(
     x: jax.Array, scale: jax.Array, *, dtype: np.dtype, exponent_only: bool, divide: bool, **_: Any
 ) -> jax.Array:
-    return softfloat.write(softfloat.rounded(_scaled(x, scale, exponent_only, divide)), dtype)
+    return softfloat.write_rounded(_scaled(x, scale, exponent_only, divide, sticky=True), dtype)

@@ -16,16 +16,15 @@ from jax import lax
 
 from jax_mx.array import MXArray
 from jax_mx.checks import work_dtype
-from jax_mx.lowering_rules.portable.blocks import dequantize
+from jax_mx.lowering_rules.portable.blocks import dequantize, factor_values
 
 
 def product(
     lhs: Any, rhs: Any, keys: None, *, dimension_numbers: Any, dtype: np.dtype, **_: Any
 ) -> jax.Array:
     work = work_dtype(dtype, lhs.dtype, rhs.dtype)
-    a, b = (
-        dequantize(x, dtype=work) if isinstance(x, MXArray) else x.astype(work) for x in (lhs, rhs)
-    )
+    decode = factor_values if work == np.float32 else functools.partial(dequantize, dtype=work)
+    a, b = (decode(x) if isinstance(x, MXArray) else x.astype(work) for x in (lhs, rhs))
     return lax.dot_general(a, b, dimension_numbers, lax.Precision.HIGHEST).astype(dtype)
 
 

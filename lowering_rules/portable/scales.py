@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jax_mx import compat
 from jax_mx.formats import E4M3, E8M0_BIAS, F32, MIN_TENSOR_SCALE, Element, Format, float_element
 from jax_mx.lowering_rules.portable import softfloat
 from jax_mx.lowering_rules.portable.elementwise import e8m0_codes
 from jax_mx.lowering_rules.portable.softfloat import Number
+from jax_mx.primitives.block_scales import spoiled
+
+
+def settled(scales: jax.Array) -> jax.Array:
+    """The same scales. Fused into each of their uses, their long formulas would compile slowly."""
+    bits = lax.bitcast_convert_type(scales, f"uint{8 * scales.dtype.itemsize}")
+    return lax.bitcast_convert_type(compat.computed_once(bits), scales.dtype)
 
 
 def magnitude_codes(x: jax.Array) -> jax.Array:
@@ -21,13 +30,15 @@ def magnitude_codes(x: jax.Array) -> jax.Array:
 
 
 def read_magnitude(codes: jax.Array, dtype: np.dtype) -> Number:
-    return softfloat.decode(codes, float_element(dtype), softfloat.working_format(dtype))
+    value = softfloat.decode(codes, float_element(dtype), softfloat.working_format(dtype))
+    return value._replace(negative=False)
 
 
 def _in_f32(largest: Number) -> Number:
-    if largest.significand.dtype == np.uint32:
-        return largest
-    return softfloat.read(softfloat.write(largest, np.float32, saturate=True))
+    """A magnitude that is taken to be finite."""
+    if largest.significand.dtype != np.uint32:
+        largest = softfloat.read(softfloat.write(largest, np.float32, saturate=True))
+    return largest.finite()._replace(negative=False)
 
 
 def tensor_scale(x: jax.Array, *, element: Element, batch_ndim: int, **_: Any) -> jax.Array:
@@ -37,54 +48,65 @@ def tensor_scale(x: jax.Array, *, element: Element, batch_ndim: int, **_: Any) -
     scale = softfloat.divide(
         _in_f32(read_magnitude(largest, x.dtype)), softfloat.constant(E4M3.max * element.max)
     )
-    return jnp.maximum(softfloat.write(scale, np.float32), MIN_TENSOR_SCALE)
+    return settled(jnp.maximum(softfloat.write(scale, np.float32), MIN_TENSOR_SCALE))
+
+
+class TensorScale(NamedTuple):
+    """One per row. A computed one is so large that no subnormal scale can matter beside it."""
+
+    values: jax.Array
+    is_computed: bool
 
 
 def candidate_scales(
-    largest: Number, format: Format, rule: str, tensor_scale: jax.Array | None, stochastic: bool
+    largest: Number, format: Format, rule: str, tensor_scale: TensorScale | None, stochastic: bool
 ) -> list[jax.Array]:
     """Each block's stored scale; for "mse", every scale to try, the preferred one first."""
-    is_finite, element = ~(largest.is_inf | largest.is_nan), format.element
+    element, is_spoiled = format.element, largest.is_inf | largest.is_nan
     if format.scale == "e8m0":
-        return _e8m0_candidates(largest, is_finite, element, rule)
-    largest = _in_f32(largest)
-    exact = softfloat.divide(largest, softfloat.constant(element.max))
+        return _e8m0_candidates(largest, element, rule)
+
+    def over(top: float, *, sticky: bool) -> Number:
+        return softfloat.divide(_in_f32(largest), softfloat.constant(top), sticky=sticky)
+
     if tensor_scale is None:
-        return [softfloat.write(exact._replace(is_nan=~is_finite), np.float32)]
+        scales = softfloat.write(over(element.max, sticky=True), np.float32)
+        return [spoiled(scales, format, is_spoiled)]
 
-    def e4m3_code(scale: Number) -> jax.Array:
-        ratio = softfloat.divide(scale, softfloat.read(tensor_scale[..., None]))
-        bits = magnitude_codes(softfloat.write(ratio, np.float32))
-        bits = jnp.minimum(bits, np.float32(E4M3.max).view(np.uint32))
-        code = softfloat.encode(read_magnitude(bits, np.dtype(np.float32)), E4M3)
-        if stochastic:  # A scale that was rounded down would clip, and clipping is biased.
-            code += softfloat.encode(softfloat.decode(code, E4M3), F32) < bits
-        return jnp.maximum(code.astype(jnp.int32), 1)
+    def e4m3_code(top: float) -> jax.Array:
+        scale = over(top, sticky=not tensor_scale.is_computed)
+        if tensor_scale.is_computed:
+            by = softfloat.read_normal(tensor_scale.values[..., None])
+        else:
+            scale, by = (
+                _in_f32(softfloat.rounded(scale)),
+                softfloat.read(tensor_scale.values[..., None]),
+            )
+        ratio = softfloat.divide(scale, by)
+        # A scale that was rounded down would clip, and clipping is biased. Full noise rounds up.
+        random = np.uint32(2**32 - 1) if stochastic else None
+        ratio = ratio._replace(negative=False, is_nan=False)
+        return jnp.maximum(softfloat.encode(ratio, E4M3, saturate=True, random=random), 1)
 
-    codes = [e4m3_code(exact)]
+    codes = [e4m3_code(element.max)]
     if rule == "mse":
-        at_top_binade = softfloat.divide(largest, softfloat.constant(2.0**element.emax))
-        codes += [codes[0] - 1, codes[0] + 1, e4m3_code(at_top_binade)]
-    return [
-        jnp.where(is_finite, jnp.clip(code, 1, E4M3.max_code), E4M3.nan_code).astype(jnp.uint8)
-        for code in codes
-    ]
+        neighbours = jnp.maximum(codes[0] - 1, 1), jnp.minimum(codes[0] + 1, E4M3.max_code)
+        codes += [*neighbours, e4m3_code(2.0**element.emax)]
+    return [spoiled(code.astype(jnp.uint8), format, is_spoiled) for code in codes]
 
 
-def _e8m0_candidates(
-    largest: Number, is_finite: jax.Array, element: Element, rule: str
-) -> list[jax.Array]:
+def _e8m0_candidates(largest: Number, element: Element, rule: str) -> list[jax.Array]:
     floor = largest.exponent - element.emax
     if rule == "mse":
         floor = jnp.clip(floor, -E8M0_BIAS, E8M0_BIAS)
-        return [e8m0_codes(floor + step, is_finite) for step in (0, -1, 1)]
-    up = {
-        "floor": jnp.zeros_like(is_finite),
+        return [e8m0_codes(floor + step, largest) for step in (0, -1, 1)]
+    up: Any = {
+        "floor": False,
         "ceil": largest.exceeds(1),
         "rceil": largest.exceeds(element.max / 2.0**element.emax),
         "even": largest.reaches(2 - 2.0 ** -(element.mantissa_bits + 1)),
     }[rule]
-    return [e8m0_codes(floor + up, is_finite)]
+    return [e8m0_codes(floor + up, largest)]
 
 
 def read_scales(scales: jax.Array, format: Format, work: Element = F32) -> Number:
@@ -97,13 +119,21 @@ def read_scales(scales: jax.Array, format: Format, work: Element = F32) -> Numbe
 
 
 def divided(x: jax.Array, scales: jax.Array, format: Format, tensor_scale: Any) -> Number:
-    """Blocks `x[..., blocks, block_size]` over their scales."""
+    """Blocks `x[..., blocks, block_size]` over their scales, wherever those are not NaN."""
     work = softfloat.working_format(x.dtype)
-    value, scale = softfloat.read(x, work), read_scales(scales[..., None], format)
+    value, divisor = softfloat.read(x, work).finite(), scales[..., None]
     if format.scale == "e8m0":
-        return value.times_power_of_two(-scale.exponent, scale.is_nan)
-    if format.scale == "e4m3":
-        scale = softfloat.multiply(scale, softfloat.read(tensor_scale[..., None, None]))
+        return value.times_power_of_two(-read_scales(divisor, format).exponent)
+    if tensor_scale and tensor_scale.is_computed:
+        divisor = softfloat.floats(divisor, E4M3) * tensor_scale.values[..., None, None]
+        divisor = settled(jnp.where(divisor > 0, divisor, 1))
+        if work is F32:
+            by = softfloat.read_normal(divisor)._replace(is_inf=divisor == np.inf)
+            return softfloat.divide(value, by)
+    elif tensor_scale:
+        scale = read_scales(divisor, format).finite()._replace(negative=False)
+        product = softfloat.multiply(scale, softfloat.read(tensor_scale.values[..., None, None]))
+        divisor = settled(softfloat.write(product._replace(is_nan=False), np.float32))
     # Only a block of zeros, or of values too small to matter, has a scale of zero.
-    divisor = jnp.where(scale.is_zero, 1, softfloat.write(scale, np.float32))
-    return softfloat.divide(value, softfloat.read(divisor, work))
+    by = softfloat.read(jnp.where(magnitude_codes(divisor) == 0, 1, divisor), work)
+    return softfloat.divide(value, by._replace(is_zero=False, is_nan=False))

@@ -3,10 +3,16 @@
 XLA's own float operations flush subnormals, divide by way of a reciprocal, merge constant factors
 and may drop a narrowing cast. Integer operations mean the same on every platform, folded or not,
 and they fuse into one loop all the same.
+
+Compile time grows with every operation here, so nothing is rounded that the caller does not need
+rounded, and a flag that is known to be False costs nothing.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -32,24 +38,22 @@ _ZERO_EXPONENT = -(1 << 14)
 
 
 class Number(NamedTuple):
-    """`significand * 2^(exponent - top)`, with the leading one at bit `top` unless it is zero.
+    """`significand * 2^(exponent - top)`, with the leading one at bit `top`, also for a zero.
 
-    The significand is uint32, or uint64 where f64 is involved. Its lowest bit may be sticky.
+    The significand is uint32, or uint64 where f64 is involved. Its lowest bit may be sticky. Each
+    flag is an array, or False.
     """
 
-    negative: jax.Array
     exponent: jax.Array
     significand: jax.Array
-    is_inf: jax.Array
-    is_nan: jax.Array
+    negative: Any = False
+    is_zero: Any = False
+    is_inf: Any = False
+    is_nan: Any = False
 
     @property
     def top(self) -> int:
         return 8 * self.significand.dtype.itemsize - 2
-
-    @property
-    def is_zero(self) -> jax.Array:
-        return self.significand == 0
 
     def exceeds(self, significand: float) -> jax.Array:
         """Whether the significand, read as a number in [1, 2), is above the given one."""
@@ -58,8 +62,33 @@ class Number(NamedTuple):
     def reaches(self, significand: float) -> jax.Array:
         return self.significand >= self.significand.dtype.type(int(significand * 2**self.top))
 
-    def times_power_of_two(self, exponent: jax.Array, is_nan: jax.Array) -> Number:
-        return self._replace(exponent=self.exponent + exponent, is_nan=self.is_nan | is_nan)
+    def times_power_of_two(self, exponent: jax.Array, is_nan: Any = False) -> Number:
+        return self._replace(exponent=self.exponent + exponent, is_nan=_any(self.is_nan, is_nan))
+
+    def finite(self) -> Number:
+        """This number, for a caller that will discard the result of an infinity or a NaN."""
+        return self._replace(is_inf=False, is_nan=False)
+
+
+def _any(*flags: Any) -> Any:
+    arrays = [flag for flag in flags if flag is not False]
+    return functools.reduce(operator.or_, arrays) if arrays else False
+
+
+def _both(a: Any, b: Any) -> Any:
+    return False if a is False or b is False else a & b
+
+
+def _differ(a: Any, b: Any) -> Any:
+    return _any(a, b) if a is False or b is False else a ^ b
+
+
+def _override(flag: Any, value: Any, x: jax.Array) -> jax.Array:
+    """`x`, with `value` where `flag` is set."""
+    if flag is False:
+        return x
+    shape = jnp.broadcast_shapes(flag.shape, x.shape)
+    return lax.select(*(jnp.broadcast_to(v, shape) for v in (flag, x.dtype.type(value), x)))
 
 
 def working_format(*dtypes: Any) -> Element:
@@ -75,30 +104,28 @@ def decode(codes: jax.Array, element: Element, work: Element = F32) -> Number:
     """Read unsigned codes, with room for arithmetic in `work`."""
     word, mantissa_bits = _word(work.bits), element.mantissa_bits
     codes, sign_bit = codes.astype(word), word(element.sign_bit)
-    negative = codes >= sign_bit
-    if element.encoding is Encoding.INTEGER:
-        magnitude = jnp.where(negative, 2 * sign_bit - codes, codes)
-        field, steps = jnp.ones_like(codes), magnitude
-    else:
-        magnitude = codes & (sign_bit - 1)
-        field = jnp.maximum(magnitude >> mantissa_bits, 1)
-        steps = magnitude - ((field - 1) << mantissa_bits)
-    shift = jnp.maximum(lax.clz(steps), 1) - 1
-    exponent = (field - shift).astype(jnp.int32) + (work.bits - 2 - mantissa_bits - element.bias)
-    is_inf = is_nan = jnp.zeros_like(negative)
+    negative, magnitude = codes >= sign_bit, codes & (sign_bit - 1)
+    if element.encoding is Encoding.INTEGER:  # The lowest code is the start of a second binade.
+        magnitude = lax.select(negative, 2 * sign_bit - codes, codes)
+    # This takes a subnormal's leading one to the top, or else the lowest bit of the exponent.
+    shift = lax.clz(lax.min(magnitude, word(1 << mantissa_bits)))
+    significand = ((magnitude << shift) | word(1 << (work.bits - 1))) >> 1
+    exponent = (lax.max(magnitude >> mantissa_bits, word(1)) - shift).astype(jnp.int32)
+    exponent += work.bits - 1 - mantissa_bits - element.bias
+    is_zero = magnitude == 0
+    x = Number(_override(is_zero, _ZERO_EXPONENT, exponent), significand, negative, is_zero)
     if element.encoding is Encoding.IEEE:
-        is_inf = magnitude == word(element.max_code + 1)
-        is_nan = magnitude > word(element.max_code + 1)
-    elif element.has_nan:
-        is_nan = (magnitude if element.encoding is Encoding.FN else codes) == element.nan_code
-    exponent = jnp.where(steps == 0, _ZERO_EXPONENT, exponent)
-    return Number(negative, exponent, steps << shift, is_inf, is_nan)
+        infinity = word(element.max_code + 1)
+        return x._replace(is_inf=magnitude == infinity, is_nan=magnitude > infinity)
+    if element.has_nan:
+        compared = magnitude if element.encoding is Encoding.FN else codes
+        return x._replace(is_nan=compared == element.nan_code)
+    return x
 
 
 def decode_e8m0(codes: jax.Array, work: Element = F32) -> Number:
     one = jnp.full_like(codes, 1 << (work.bits - 2), _word(work.bits))
-    never = jnp.zeros_like(codes, bool)
-    return Number(never, codes.astype(jnp.int32) - E8M0_BIAS, one, never, codes == E8M0_NAN)
+    return Number(codes.astype(jnp.int32) - E8M0_BIAS, one, is_nan=codes == E8M0_NAN)
 
 
 def encode(
@@ -107,42 +134,42 @@ def encode(
     *,
     saturate: bool = False,
     keep_inf: bool = False,
-    random: jax.Array | None = None,
+    random: Any = None,
 ) -> jax.Array:
     """Round to nearest even, or by the uint32 `random`; return codes as wide as the significand."""
     word, mantissa_bits = x.significand.dtype.type, element.mantissa_bits
-    exponent = jnp.clip(x.exponent, element.emin, element.emax + 1)
-    # The number of significand bits below one step of the result.
-    below = x.top - mantissa_bits + jnp.maximum(element.emin - x.exponent, 0)
+    binade = x.exponent - element.emin
 
-    def shifted(value: jax.Array, by: jax.Array) -> jax.Array:
-        return jnp.where(by <= x.top + 1, value >> jnp.minimum(by, x.top + 1).astype(word), 0)
+    def shift_for(fraction_bits: int) -> jax.Array:
+        """What takes the significand to steps of the result, with some bits after the point."""
+        shift = x.top - mantissa_bits - fraction_bits - lax.min(binade, np.int32(0))
+        return lax.min(shift, np.int32(x.top + 1)).astype(word)
 
     if random is None:
-        place = jnp.minimum(below, x.top + 1).astype(word)
-        under_half = (word(1) << (place - 1)) - 1
-        steps = shifted(x.significand + under_half + ((x.significand >> place) & 1), below)
+        halves = x.significand >> (shift := shift_for(1))
+        is_inexact = ((halves << shift) != x.significand).astype(word)
+        steps = (halves + (((halves >> 1) | is_inexact) & 1)) >> 1
     else:
         threshold = (random >> (32 - FRACTION_BITS)).astype(word)
-        steps = (shifted(x.significand, below - FRACTION_BITS) + threshold) >> FRACTION_BITS
-    # A carry out of the mantissa steps into the next exponent by itself.
-    magnitude = ((exponent - element.emin).astype(word) << mantissa_bits) + steps
+        steps = ((x.significand >> shift_for(FRACTION_BITS)) + threshold) >> FRACTION_BITS
+    # The leading one, and a carry out of the mantissa, step into the next exponent by themselves.
+    binade = lax.clamp(np.int32(0), binade, np.int32(element.emax + 1 - element.emin))
+    magnitude = (binade.astype(word) << mantissa_bits) + steps
 
     # The code after the largest one is what overflow gives: infinity, or else NaN.
     overflows = element.has_nan and not saturate
-    magnitude = jnp.minimum(magnitude, word(element.max_code + overflows))
-    infinite = word(element.max_code + (overflows or (element.has_nan and keep_inf)))
-    magnitude = jnp.where(x.is_inf, infinite, magnitude)
-    magnitude = jnp.where(x.is_nan, word(element.nan_code), magnitude)
+    magnitude = lax.min(magnitude, word(element.max_code + overflows))
+    infinite = element.max_code + (overflows or (element.has_nan and keep_inf))
+    magnitude = _override(x.is_nan, element.nan_code, _override(x.is_inf, infinite, magnitude))
 
+    if (negative := x.negative) is False:
+        return magnitude
     if element.encoding is Encoding.INTEGER:
-        return jnp.where(x.negative, -magnitude, magnitude) & (2 * element.sign_bit - 1)
+        return jnp.where(negative, -magnitude, magnitude) & (2 * element.sign_bit - 1)
     if element.encoding is Encoding.FNUZ:
-        negative = x.negative & (magnitude != 0)
-    elif element.bits == 8:
-        negative = x.negative
-    else:  # A wide NaN is the positive quiet one, and the zero that stands for NaN is +0.
-        negative = x.negative & ~x.is_nan
+        negative &= magnitude != 0
+    elif element.bits != 8 and x.is_nan is not False:
+        negative &= ~x.is_nan  # A wide NaN is positive, and so is the zero that stands for NaN.
     return magnitude | (negative.astype(word) << (element.bits - 1))
 
 
@@ -165,8 +192,34 @@ def read(x: jax.Array, work: Element = F32) -> Number:
     return decode(codes_of(x), float_element(x.dtype), work)
 
 
+def read_normal(x: jax.Array) -> Number:
+    """`read`, for f32 values that are positive and normal."""
+    bits = codes_of(x)
+    exponent = (bits >> F32.mantissa_bits).astype(jnp.int32) - F32.bias
+    return Number(exponent, ((bits << 8) | np.uint32(1 << 31)) >> 1)
+
+
+def floats(codes: jax.Array, element: Element) -> jax.Array:
+    """The f32 values of an element's codes, none of which is subnormal there."""
+    bits, step = element.bits, 2.0 ** (element.emin - element.mantissa_bits)
+    signed = (codes.astype(np.int32) << (32 - bits)) >> (32 - bits)
+    if element.encoding is Encoding.INTEGER:
+        return signed.astype(np.float32) * step
+    magnitude = signed & (element.sign_bit - 1)
+    normal = (magnitude << (23 - element.mantissa_bits)) + ((127 - element.bias) << 23)
+    subnormal = magnitude.astype(np.float32) * step
+    x = lax.select(magnitude >> element.mantissa_bits == 0, subnormal, normal.view(np.float32))
+    x = lax.select(signed < 0, -x, x)
+    if not element.has_nan:
+        return x
+    number = decode(codes, element)
+    return jnp.where(number.is_nan, np.nan, jnp.where(number.is_inf, x * np.inf, x))
+
+
 def constant(value: float) -> Number:
-    return read(jnp.asarray(value, jnp.float32))
+    """A positive f32."""
+    fraction, exponent = math.frexp(value)
+    return Number(jnp.int32(exponent - 1), jnp.uint32(int(fraction * 2**31)))
 
 
 def write(x: Number, dtype: Any, *, saturate: bool = False) -> jax.Array:
@@ -183,6 +236,11 @@ def rounded(x: Number) -> Number:
     return decode(encode(x, work), work, work)
 
 
+def write_rounded(x: Number, dtype: Any) -> jax.Array:
+    """Round to the working format, and then to `dtype`."""
+    return write(x if _work_of(x).dtype == dtype else rounded(x), dtype)
+
+
 def _work_of(x: Number) -> Element:
     return F64 if x.significand.dtype == np.uint64 else F32
 
@@ -193,47 +251,53 @@ def _integer_significand(x: Number) -> jax.Array:
     return (x.significand >> (x.top - work.mantissa_bits)).astype(f"int{work.bits}")
 
 
-def _normalised(value: jax.Array, inexact: jax.Array, point: int, like: Number) -> tuple[Any, Any]:
-    """Align an integer whose leading one is at bit `point` or the next; say which it was."""
-    value = value.astype(like.significand.dtype)
-    carry = value >> (point + 1)
-    return (value << (like.top - point - carry)) | inexact.astype(value.dtype), carry != 0
-
-
 def multiply(a: Number, b: Number) -> Number:
-    """The IEEE product in the working format."""
-    work = _work_of(a)
+    """The product of two values of the working format, not yet rounded."""
+    work, word = _work_of(a), a.significand.dtype
     p, q = _integer_significand(a), _integer_significand(b)
     # The float product gives the high part to within a few units. The exact remainder is then
     # small, so arithmetic that wraps around finds it.
-    low_bits = work.mantissa_bits - 2
+    low_bits, point = work.mantissa_bits - 2, work.mantissa_bits + 2
     high = (p.astype(work.dtype) * q.astype(work.dtype) * 2.0**-low_bits).astype(p.dtype)
     remainder = p * q - (high << low_bits)
-    high += remainder >> low_bits
-    inexact = (remainder & ((1 << low_bits) - 1)) != 0
-    significand, carry = _normalised(high, inexact, work.mantissa_bits + 2, a)
-    is_nan = a.is_nan | b.is_nan | (a.is_inf & b.is_zero) | (a.is_zero & b.is_inf)
-    exponent = a.exponent + b.exponent + carry.astype(jnp.int32)
-    return rounded(
-        Number(a.negative ^ b.negative, exponent, significand, a.is_inf | b.is_inf, is_nan)
+    high = (high + (remainder >> low_bits)).astype(word)
+    carry = high >> (point + 1)
+    sticky = ((remainder & ((1 << low_bits) - 1)) != 0).astype(word)
+    return Number(
+        a.exponent + b.exponent + carry.astype(jnp.int32),
+        (high << (a.top - point - carry)) | sticky,
+        _differ(a.negative, b.negative),
+        _any(a.is_zero, b.is_zero),
+        _any(a.is_inf, b.is_inf),
+        _any(a.is_nan, b.is_nan, _both(a.is_inf, b.is_zero), _both(a.is_zero, b.is_inf)),
     )
 
 
-def divide(a: Number, b: Number) -> Number:
-    """The IEEE quotient in the working format. A NaN has the sign that a number would have."""
+def divide(a: Number, b: Number, *, sticky: bool = False) -> Number:
+    """The quotient, rounded to the working format's precision but not to its range.
+
+    That is IEEE's quotient for a narrow element, to which a subnormal is zero. With `sticky` it
+    can be rounded again to the working format. A NaN has the sign that a number would have.
+    """
     work = _work_of(a)
-    p, q = _integer_significand(a), jnp.maximum(_integer_significand(b), 1 << work.mantissa_bits)
-    point = work.mantissa_bits + 2
-    reciprocal = 1 / q.astype(work.dtype)
-    # As in `multiply`: estimate in floats, then correct by the exact remainder.
-    quotient = (p.astype(work.dtype) * reciprocal * 2.0 ** (point + 1)).astype(p.dtype)
-    remainder = (p << (point + 1)) - quotient * q
-    correction = jnp.round(remainder.astype(work.dtype) * reciprocal).astype(p.dtype)
+    p, q, point = _integer_significand(a), _integer_significand(b), work.mantissa_bits
+    borrow = (p < q).astype(p.dtype)
+    p, divisor = p << borrow, q.astype(work.dtype)
+    # As in `multiply`: estimate in floats, then correct by the exact remainder. The correction may
+    # be off by one only where that leaves the remainder next to 0 or q, which rounds rightly too.
+    quotient = (p.astype(work.dtype) / divisor * 2.0**point).astype(p.dtype)
+    remainder = (p << point) - quotient * q
+    correction = lax.floor(remainder.astype(work.dtype) / divisor).astype(p.dtype)
     remainder -= correction * q
-    quotient += correction - (remainder < 0).astype(p.dtype)
-    significand, carry = _normalised(quotient, remainder != 0, point, a)
-    exponent = jnp.where(b.is_inf, _ZERO_EXPONENT, a.exponent - b.exponent - 1 + carry)
-    is_nan = a.is_nan | b.is_nan | (a.is_inf & b.is_inf) | (a.is_zero & b.is_zero)
-    negative = a.negative ^ b.negative
-    result = rounded(Number(negative, exponent, significand, a.is_inf | b.is_zero, is_nan))
-    return result._replace(negative=negative)
+    up = (remainder + remainder > q).astype(p.dtype)  # A quotient is never a tie.
+    significand = (quotient + correction + up) << (a.top - point)
+    if sticky:
+        significand += lax.sign(remainder - up * q)
+    return Number(
+        _override(b.is_inf, _ZERO_EXPONENT, a.exponent - b.exponent - borrow.astype(jnp.int32)),
+        significand.astype(a.significand.dtype),
+        _differ(a.negative, b.negative),
+        _any(a.is_zero, b.is_inf),
+        _any(a.is_inf, b.is_zero),
+        _any(a.is_nan, b.is_nan, _both(a.is_inf, b.is_inf), _both(a.is_zero, b.is_zero)),
+    )
