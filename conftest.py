@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jax_mx as mx
 from jax_mx.backend import CPU_ISAS
@@ -26,7 +27,7 @@ def pytest_configure(config):
         "slow_to_compile: runs on one instruction set or the GPU, or everywhere with --slow",
     )
     config.addinivalue_line("markers", "torch: needs PyTorch, and is skipped without it")
-    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_num_cpu_devices", 6)
     if config.getoption("platform") == "cpu":
         jax.config.update("jax_platforms", "cpu")
     elif jax.default_backend() != "gpu":
@@ -102,3 +103,20 @@ def x64():
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(mx=mx, jax=jax, jnp=jnp, np=np)
+
+
+@pytest.fixture(params=["Auto", "Explicit"])
+def mesh(request):
+    """A current 2 x 2 mesh with the axes "a" and "b", of each type."""
+    yield from _current_mesh(AxisType[request.param])
+
+
+@pytest.fixture
+def explicit():
+    yield from _current_mesh(AxisType.Explicit)
+
+
+def _current_mesh(kind):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        yield mesh

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 
 import cases
 import jax
@@ -13,47 +12,13 @@ import pytest
 from harness import assert_is_product, assert_same_bits, assert_same_leaves, packed, values_of
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshes import make_mesh, place, run
 
 import jax_mx as mx
-from jax_mx.lowering_rules import dispatch
-
-pytestmark = pytest.mark.filterwarnings("ignore:jax_mx is using its portable lowering")
 
 X = cases.normal((64, 128)) * np.exp2(np.arange(128) // 32, dtype=np.float32)
 W = cases.normal((128, 64), seed=1)
 E4M3 = jnp.float8_e4m3fn
-
-
-def make_mesh(*types):
-    return jax.make_mesh((2, 2), ("a", "b"), types, devices=jax.devices("cpu"))
-
-
-@pytest.fixture(params=["Auto", "Explicit"])
-def mesh(request):
-    mesh = make_mesh(*[AxisType[request.param]] * 2)
-    with jax.set_mesh(mesh):
-        yield mesh
-
-
-@pytest.fixture
-def explicit():
-    mesh = make_mesh(AxisType.Explicit, AxisType.Explicit)
-    with jax.set_mesh(mesh):
-        yield mesh
-
-
-def place(mesh, x, *spec):
-    specs = mx.partition_specs(x, P(*spec)) if isinstance(x, mx.MXArray) else P(*spec)
-    return jax.device_put(x, jax.tree.map(lambda s: NamedSharding(mesh, s), specs))
-
-
-def run(function, *args):
-    """The result, the collectives as (operation, dtype) pairs, and whether a kernel ran."""
-    compiled = jax.jit(function).lower(*args).compile()
-    text = compiled.as_text()
-    names = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
-    found = re.findall(rf"= \(?(\w+)\[.* ({names})(?:-start)?\(", text)
-    return compiled(*args), {(name, dtype) for dtype, name in found}, 'target="jax_mx_' in text
 
 
 @pytest.mark.parametrize(
@@ -79,7 +44,7 @@ def test_block_conversions_equal_the_unsharded_ones_and_gather_nothing(mesh, for
     stored = NamedSharding(mesh, mx.partition_specs(q, P(*spec)).scales)
     assert q.scales.sharding.is_equivalent_to(stored, 2)
     assert {name for name, _ in collectives} == ({"all-reduce"} if format == mx.nvfp4 else set())
-    assert used_kernel == bool(mesh.explicit_axes)
+    assert used_kernel
 
 
 def test_elementwise_primitives_equal_the_unsharded_ones_and_gather_nothing(mesh):
@@ -113,16 +78,23 @@ def test_elementwise_primitives_equal_the_unsharded_ones_and_gather_nothing(mesh
 def test_a_product_gathers_no_operand(mesh, x_spec, w_spec, out, expected):
     w = packed(W, mx.nvfp4, axis=0)
     multiply = functools.partial(mx.scaled_matmul, out_sharding=out if mesh.explicit_axes else None)
-    product, collectives, _ = run(multiply, place(mesh, X, *x_spec), place(mesh, w, *w_spec))
+    operands = place(mesh, X, *x_spec), place(mesh, w, *w_spec)
+    product, collectives, used_kernel = run(multiply, *operands)
+    assert used_kernel
     assert_is_product(product, X, w)
     assert collectives == expected
 
 
 @pytest.mark.parametrize(("w_spec", "out"), [(("a", None), None), ((None, "a"), P("a"))])
-def test_weights_split_like_the_batch_are_gathered_as_packed_bytes(explicit, w_spec, out):
+def test_weights_split_like_the_batch_are_gathered_as_packed_bytes(mesh, w_spec, out):
+    def multiply(x, w):
+        if mesh.explicit_axes:
+            return mx.scaled_matmul(x, w, out_sharding=out)
+        return jax.lax.with_sharding_constraint(x @ w, P("a"))
+
     w = packed(W, mx.mxfp4, axis=0)
-    operands = place(explicit, X, "a"), place(explicit, w, *w_spec)
-    product, collectives, _ = run(functools.partial(mx.scaled_matmul, out_sharding=out), *operands)
+    product, collectives, used_kernel = run(multiply, place(mesh, X, "a"), place(mesh, w, *w_spec))
+    assert used_kernel
     assert_is_product(product, X, w)
     assert collectives == {("all-gather", "u8")}
 
@@ -216,18 +188,6 @@ def test_sharded_keys_split_the_work_on_a_constant(explicit):
     assert not collectives
 
 
-def test_a_reduced_operand_is_refused(explicit):
-    x = jax.sharding.reshard(place(explicit, X), P(None, None, reduced={"a"}))
-    with pytest.raises(ValueError, match="reduced and unreduced"):
-        mx.fake_quantize(x, mx.mxfp4)
-
-
-def test_export_takes_symbolic_shapes():
-    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 128"), np.float32)
-    exported = jax.export.export(jax.jit(lambda x: mx.scaling_extf(x, x[:, :2])))(shape)
-    assert_same_bits(exported.call(X), oracle.scaling_extf(X, X[:, :2]))
-
-
 def test_vmap_over_a_sharded_axis_has_a_tensor_scale_and_a_key_per_example(mesh):
     x, keys = X.reshape(4, 16, 128), np.arange(8, dtype=np.uint32).reshape(4, 2)
     convert = jax.vmap(lambda x, key: mx.fake_quantize(x, mx.nvfp4, key=key))
@@ -284,14 +244,6 @@ def test_an_array_that_was_never_placed_still_gets_the_kernel():
     assert used_kernel
 
 
-def test_auto_axes_warn_once_and_name_the_ways_out():
-    dispatch._warn_once.cache_clear()
-    x = place(make_mesh(AxisType.Auto, AxisType.Auto), X[:4, :36], "a")
-    with pytest.warns(RuntimeWarning, match="Explicit axes.*shard_map") as caught:
-        mx.dequantize(mx.quantize(x, mx.mxint8))
-    assert len(caught) == 1
-
-
 def test_an_exported_program_needs_no_kernel(mesh):
     step = jax.jit(lambda x, w: x @ mx.quantize(w, mx.mxfp4, axis=0))
     x, w = place(mesh, X, "a"), place(mesh, W, None, "b")
@@ -299,3 +251,47 @@ def test_an_exported_program_needs_no_kernel(mesh):
     exported = jax.export.deserialize(jax.export.export(step)(x, w).serialize())
     assert "jax_mx_" not in exported.mlir_module()
     assert_is_product(exported.call(x, w), X, packed(W, mx.mxfp4, axis=0))
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize(("format", "axis"), [(mx.mxfp4, 0), (mx.nvfp4, 0), (mx.nvfp4, 1)], ids=str)
+def test_all_gather_moves_packed_bytes_along_an_axis_of_the_values(explicit, format, axis, tiled):
+    q, spec = packed(W, format, axis=0), (*[None] * axis, "a")
+
+    @jax.shard_map(in_specs=(mx.partition_specs(q, P(*spec)),), out_specs=P(), check_vma=False)
+    def gather(q):
+        return mx.dequantize(mx.ops.all_gather(q, "a", axis=axis, tiled=tiled))
+
+    values, collectives, _ = run(gather, place(explicit, q, *spec))
+    parts = np.split(values_of(q), 2, axis)
+    assert_same_bits(values, (np.concatenate if tiled else np.stack)(parts, axis))
+    assert collectives == {("all-gather", "u8")} or format.has_tensor_scale
+
+
+def test_all_gather_scatters_a_straight_through_gradient(explicit):
+    @jax.shard_map(in_specs=P("a"), out_specs=P("a"))
+    def product(x, w):
+        q = mx.quantize(w, mx.mxfp4, axis=0, straight_through=True)
+        return x @ mx.ops.all_gather(q, "a", tiled=True)
+
+    x, w = place(explicit, X, "a"), place(explicit, W, "a")
+    result, collectives, _ = run(product, x, w)
+    assert_is_product(result, X, packed(W, mx.mxfp4, axis=0))
+    assert collectives == {("all-gather", "u8")}
+    gradient = jax.jit(jax.grad(lambda w, x: product(x, w).sum()))(w, x)
+    assert_is_product(gradient, X.T, np.ones((64, 64), np.float32))
+
+
+def test_all_gather_refuses_to_cut_a_block_or_to_mix_tensor_scales():
+    gather = jax.vmap(lambda q: mx.ops.all_gather(q, "i", axis=-1, tiled=True), axis_name="i")
+    with pytest.raises(ValueError, match="all_gather: joining after 40 values would cut a block"):
+        gather(packed(X[:2, :40], mx.mxfp4))
+    with pytest.raises(ValueError, match="all_gather: cannot join different tensor scales"):
+        gather(packed(X[:2], mx.nvfp4, tensor_scale=np.float32([1, 2])))
+
+
+def test_given_scales_are_split_with_their_blocks_and_checked(mesh):
+    scales = np.exp2(np.arange(256, dtype=np.float32) % 5).reshape(64, 4)
+    convert = jax.jit(lambda x, scales: mx.quantize(x, mx.mxfp8, scales=scales))
+    expected = oracle.quantize(X, mx.mxfp8, scales=oracle.to_e8m0(scales).view(np.uint8))
+    assert_same_leaves(convert(place(mesh, X, "a", "b"), place(mesh, scales, "b")), expected)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,14 +63,16 @@ def _window(
     return _Window((*ones, *window, 1), (*ones, *strides, 1), (*[(0, 0)] * batch, *pairs, (0, 0)))
 
 
-def _counts(shape: tuple[int, ...], window: _Window) -> np.ndarray:
+def _counts(shape: tuple[int, ...], window: _Window) -> jax.Array:
     """The number of values in each window, padding apart. It broadcasts against the result."""
-    per_axis = []
+    counts = jnp.ones((), jnp.int32)
     for size, width, stride, (before, after) in zip(shape, *window, strict=True):
-        starts = np.arange(-before, size + after - width + 1, stride)
-        inside = np.minimum(starts + width, size) - np.maximum(starts, 0)
-        per_axis.append(inside if before or after else np.array([width]))
-    return functools.reduce(np.multiply.outer, per_axis)
+        inside = jnp.full(1, width, jnp.int32)
+        if before or after:
+            starts = jnp.arange((before + size + after - width) // stride + 1) * stride - before
+            inside = (jnp.minimum(starts + width, size) - jnp.maximum(starts, 0)).astype(jnp.int32)
+        counts = counts[..., None] * jnp.expand_dims(inside, range(counts.ndim))
+    return counts
 
 
 def avg_pool(
@@ -93,7 +94,7 @@ def avg_pool(
     x = as_operand("avg_pool", "x", x, checks.float_array)
     window = _window("avg_pool", x.shape, window_shape, strides, padding)
     sums = lax.reduce_window(widened(x), 0.0, lax.add, *window)
-    counts = jnp.asarray(_counts(x.shape, window), sums.dtype)
+    counts = _counts(x.shape, window).astype(sums.dtype)
     if not checks.is_wide(x.dtype):
         return scaling_truncf(sums, counts, x.dtype, saturate=False)
     # XLA would multiply by a constant's reciprocal, and average 41 ones to 0.99999994.

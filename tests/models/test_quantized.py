@@ -66,6 +66,12 @@ ON_MATRIX = {
     "split outputs": lambda w, x: jnp.einsum("mk,khd->hmd", x, w.reshape(K, 4, 16)),
     "some columns": lambda w, x: x @ w[:, 3:60:2],
     "split": lambda w, x: x @ jnp.split(w, [24], axis=1)[1],
+    "whole blocks": lambda w, x: x[:, 16:48] @ w[16:48],
+    "reversed": lambda w, x: x @ w[::-1, ::-1],
+    "joined": lambda w, x: x @ jnp.concatenate([w[:, :3], w[:, 5:]], axis=1),
+    "stacked": lambda w, x: x @ jnp.stack([w[:, :3], w[:, 5:8]]),
+    "tiled": lambda w, x: x @ jnp.tile(w[:, :3], (1, 2)),
+    "split inputs": lambda w, x: jnp.einsum("mk,hkn->hmn", x[:, :32], w.reshape(2, 32, K)),
     "vmap": lambda w, x: jax.vmap(layer, (0, None))(x, w),
     "jit": lambda w, x: jax.jit(layer)(x, jax.jit(lambda w: w.T.T)(w)),
     "remat": lambda w, x: jax.checkpoint(layer)(x, w),
@@ -139,6 +145,16 @@ def test_any_other_use_dequantizes(hadamard):
     q = quantize_tree(W, "mxfp8", hadamard=hadamard)
     with pytest.warns(UserWarning, match="quantized: "):
         assert_close(jax.jit(quantized(other_uses))(q, X), jax.jit(other_uses)(dequantized(q), X))
+
+
+def test_rows_with_their_own_tensor_scales_are_decoded_to_be_joined():
+    q = jax.vmap(lambda w: mx.quantize(w, "nvfp4"))(STACK[:, 0])
+
+    def fn(w):
+        return w.ravel(), jnp.concatenate([w[0], w[1]]), mx.quantize(w, "mxfp4")
+
+    actual, expected = jax.jit(quantized(fn))(q), fn(mx.dequantize(q))
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
 def test_it_runs_eagerly_with_keywords_and_static_values():

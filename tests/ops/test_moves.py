@@ -345,15 +345,15 @@ def test_a_bad_move_is_refused_while_tracing(move, error, message):
         jax.eval_shape(move, like((4, 40)))
 
 
-def test_export_names_the_move_whose_check_it_cannot_serialize():
-    q = mx.quantize(np.ones((2, 64), np.float32), mx.mxfp4)
+def test_an_exported_move_that_cannot_raise_gives_nan():
+    def write(column, scale):
+        cache = mx.ops.pad(
+            mx.quantize(np.ones((2, 16), np.float32), mx.nvfp4, tensor_scale=1.0), ((0, 0), (0, 48))
+        )
+        q = mx.quantize(np.full((1, 32), 3, np.float32), mx.nvfp4, tensor_scale=scale)
+        return mx.dequantize(mx.ops.dynamic_update_slice(cache, q, (1, column)))[1]
 
-    @jax.jit
-    def write(row, column):
-        return mx.ops.dynamic_update_slice(mx.ops.zeros((4, 128), mx.mxfp4), q, (row, column))
-
-    with pytest.raises(ValueError, match=r"dynamic_update_slice: jax\.export .* static start"):
-        jax.export.export(write)(0, 32)
-    exported = jax.export.export(jax.jit(lambda row: mx.dequantize(write.__wrapped__(row, 32))))(0)
-    expected = np.pad(np.ones((2, 64), np.float32), ((1, 1), (32, 32)))
-    np.testing.assert_array_equal(exported.call(1), expected)
+    exported = jax.export.deserialize(jax.export.export(jax.jit(write))(0, 1.0).serialize())
+    np.testing.assert_allclose(exported.call(32, 1.0), np.repeat([1.03125, 0, 3, 3], 16))
+    assert np.isnan(exported.call(20, 1.0)[16:48]).all()
+    assert np.isnan(exported.call(32, 0.5)).all()

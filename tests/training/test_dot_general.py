@@ -9,7 +9,7 @@ import pytest
 import training_reference as reference
 from harness import packed, values_of
 from jax import lax
-from training_reference import MATMUL, assert_close, dyadic, equations, normal, with_gradients
+from training_reference import MATMUL, assert_close, dyadic, normal, with_gradients
 
 import jax_mx as mx
 from jax_mx import Hadamard, Product, Quantizer
@@ -119,8 +119,9 @@ def test_a_packed_weight_is_used_as_it_is(subscripts, shape, format, axis, stays
     recipe = mx.Recipe(Product(FP8, Quantizer("mxint2")))
     function = jax.jit(functools.partial(mx.einsum, subscripts, recipe=recipe))
     assert_close(function(x, q), np.einsum(subscripts, x, values_of(q).astype(float)))
-    names = [e.primitive.name for e in equations(function.trace(x, q).jaxpr.jaxpr)]
-    assert ("mx_dequantize" not in names) == stays_packed
+    with mx.use_backend("auto"):
+        names = [choice.primitive for choice in mx.explain(function, x, q, platform="cpu")]
+    assert ("dequantize" not in names) == stays_packed
 
 
 @pytest.mark.parametrize("hadamard", [None, Hadamard(16)])

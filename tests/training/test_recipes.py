@@ -166,7 +166,7 @@ def test_a_straight_through_recipe_has_forward_mode_and_second_derivatives():
 
 
 @pytest.mark.parametrize("name", ["mxfp8", slow("nvfp4")])
-def test_vmap_scan_and_checkpoint_equal_a_loop(name):
+def test_gradients_per_example_models_with_their_own_keys_and_scan_equal_a_loop(name):
     xs, w = normal((3, 20, 32), (32, 24))
     keys = jax.random.split(jax.random.key(0), 3)
 
@@ -179,9 +179,96 @@ def test_vmap_scan_and_checkpoint_equal_a_loop(name):
     one = jax.jit(jax.grad(loss))
     each = np.stack([one(w, x, key) for x, key in zip(xs, keys, strict=True)])
     assert_close(jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(w, xs, keys), each)
-    mapped = jax.grad(lambda w: jax.vmap(loss, (None, 0, 0))(w, xs, keys).sum())
-    assert_close(jax.jit(mapped)(w), each.sum(0))
+    models = jax.grad(lambda ws: jax.vmap(loss)(ws, xs, keys).sum())
+    assert_close(jax.jit(models)(np.stack([w] * 3)), each)
     assert_close(jax.jit(jax.grad(scanned))(w), each.sum(0))
+
+
+@pytest.mark.parametrize("name", ["nvfp4_to_nearest", "all_different", "forward_only"])
+@pytest.mark.parametrize(
+    "mapped",
+    [
+        lambda f, x, w: jax.vmap(f, (0, None))(x.reshape(5, 9, 40), w).reshape(45, 24),
+        lambda f, x, w: jax.vmap(jax.jit(f), (1, None), 1)(x.reshape(5, 9, 40), w).reshape(45, 24),
+        lambda f, x, w: jax.vmap(jax.vmap(f, (0, None)), (0, None))(
+            x.reshape(5, 9, 1, 40), w
+        ).reshape(45, 24),
+        lambda f, x, w: jax.vmap(f, (None, 1), 1)(x, w.reshape(40, 3, 8)).reshape(45, 24),
+    ],
+    ids=["examples", "inner axis", "nested", "heads"],
+)
+def test_vmap_is_the_one_product_over_all_examples(name, mapped):
+    recipe, (x, w, g) = DETERMINISTIC[name], dyadic((45, 40), (40, 24), (45, 24))
+    actual = jax.jit(with_gradients(functools.partial(mapped, matmul(recipe))))(x, w, g)
+    assert_close(actual, reference.products(x, w, g, recipe))
+
+
+@pytest.mark.parametrize("key_axis", [None, 0], ids=["one key", "the first of many"])
+def test_vmap_draws_the_noise_of_the_one_product(key_axis):
+    (x, w, g), keys = (
+        dyadic((3, 20, 32), (32, 24), (3, 20, 24)),
+        jax.random.split(jax.random.key(0), 3),
+    )
+
+    def layer(x, w, key):
+        return mx.einsum("...k,kn->...n", x, w, recipe=mx.recipes.mxfp4, key=key)
+
+    def mapped(x, w):
+        return jax.vmap(layer, (0, None, key_axis))(x, w, keys if key_axis == 0 else keys[0])
+
+    batched = jax.jit(with_gradients(lambda x, w: layer(x, w, keys[0])))(x, w, g)
+    assert_close(jax.jit(with_gradients(mapped))(x, w, g), batched)
+
+
+def test_vmap_holds_no_weight_gradient_per_example():
+    layer = functools.partial(mx.einsum, "k,kn", recipe=mx.recipes.mxfp8)
+    gradient = jax.grad(lambda w, x: jax.vmap(layer, (0, None))(x, w).sum())
+    x, w = normal((256, 128), (128, 128))
+    scratch = jax.jit(gradient).lower(w, x).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 8 * x.nbytes
+
+
+@pytest.mark.parametrize("name", ["nvfp4_to_nearest", "all_different"])
+def test_axes_that_are_left_unmerged_have_the_blocks_of_flattened_ones(name):
+    recipe, (x, w, g) = DETERMINISTIC[name], dyadic((64, 64), (64, 64), (64, 64))
+
+    def split(x, w):
+        x, w = x.reshape(2, 32, 2, 32), w.reshape(2, 32, 2, 32)
+        return mx.einsum("abij,ijcd->abcd", x, w, recipe=recipe).reshape(64, 64)
+
+    assert_close(jax.jit(with_gradients(split))(x, w, g), reference.products(x, w, g, recipe))
+    assert "dequantize" not in [c.primitive for c in mx.explain(with_gradients(split), x, w, g)]
+
+
+@pytest.mark.parametrize("policy", [mx.dots_saveable, mx.dots_with_no_batch_dims_saveable])
+def test_a_remat_policy_saves_our_products_and_those_of_jax(policy):
+    x, w, experts = normal((4, 32), (32, 32), (2, 32, 32))
+
+    def products_in_gradient(policy):
+        @functools.partial(jax.checkpoint, policy=policy)
+        def loss(x):
+            x = jnp.sin(matmul(mx.recipes.mxfp8)(x, w))
+            x = jnp.sin(x @ mx.quantize(w, mx.mxfp4, axis=0))
+            x = jnp.sin(mx.grouped_matmul(jnp.sin(x @ w), experts, [1, 3]))
+            return jnp.sin(mx.einsum("mk,mk->m", x, x, recipe=mx.Recipe())).sum()
+
+        jaxpr = jax.make_jaxpr(jax.grad(loss))(x).jaxpr
+        (backward,) = [e for e in jaxpr.eqns if "prevent_cse" in e.params]
+        names = [e.primitive.name for e in equations(backward.params["jaxpr"])]
+        return [
+            names.count(name) for name in ("mx_scaled_matmul", "mx_grouped_matmul", "dot_general")
+        ]
+
+    assert products_in_gradient(None) == [7, 2, 2]
+    assert products_in_gradient(policy) == [4 + (policy is not mx.dots_saveable), 1, 1]
+
+
+def test_the_portable_step_is_a_small_program():
+    types = [jax.ShapeDtypeStruct((128, 128), np.float32)] * 2
+    gradient = jax.grad(lambda x, w, key: (matmul(mx.recipes.nvfp4, key)(x, w) ** 2).sum(), 1)
+    with mx.use_backend("portable"):
+        text = jax.jit(gradient).lower(*types, jax.random.key(0)).compile().as_text()
+    assert text.count(" = ") < 3500 or jax.default_backend() != "cpu"
 
 
 def test_the_backward_pass_keeps_the_backend_of_the_forward_pass():

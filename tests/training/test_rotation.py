@@ -56,3 +56,28 @@ def test_bfloat16_is_rounded_once():
 def test_bad_arguments_are_named(x, options, error, message):
     with pytest.raises(error, match=f"hadamard: .*{message}"):
         mx.hadamard(x, **options)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 2**31 + 5, -1])
+def test_a_seed_gives_the_signs_of_jax_s_default_key_under_any_setting(seed):
+    (w,) = normal((64, 3))
+    expected = mx.quantize(
+        rotation(64, 64, jax.random.key(seed)).T.astype("f4") @ w, "mxfp4", axis=0
+    )
+    with jax.default_prng_impl("unsafe_rbg"):
+        actual = mx.quantize_tree(w, "mxfp4", hadamard=mx.Hadamard(64, seed=seed))
+    np.testing.assert_array_equal(actual.packed.data, expected.data)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("in_axes", [(0, 0), (0, None), (None, 0)], ids=str)
+def test_vmap_over_values_and_keys(in_axes, axis):
+    (xs,), keys = normal((3, 20, 8)), jax.random.split(jax.random.key(0), 3)
+    given = [v if i == 0 else v[0] for v, i in zip((xs, keys), in_axes, strict=True)]
+    actual = jax.vmap(lambda x, key: mx.hadamard(x, axis=axis, size=8, key=key), in_axes)(*given)
+    for i, result in enumerate(actual):
+        x, key = (
+            v[0 if mapped is None else i] for v, mapped in zip((xs, keys), in_axes, strict=True)
+        )
+        matrix = rotation(x.shape[axis], 8, key)
+        assert_close(result, x @ matrix if axis else matrix.T @ x)

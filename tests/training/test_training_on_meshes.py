@@ -8,11 +8,10 @@ import pytest
 from harness import packed
 from jax import P
 from jax.sharding import AxisType, NamedSharding
+from meshes import place, run
 from training_reference import MATMUL, assert_close, dyadic, normal, slow, with_gradients
 
 import jax_mx as mx
-
-pytestmark = pytest.mark.filterwarnings("ignore:jax_mx is using its portable lowering")
 
 LINEAR = (((2,), (0,)), ((), ()))
 # The specs of x[batch, sequence, K], w[K, N] and the result.
@@ -73,19 +72,56 @@ def test_explicit_axes(name, layout):
         assert result.sharding.is_equivalent_to(like.sharding, like.ndim)
 
 
-@pytest.mark.parametrize(("name", "layout"), cases(NAMES, [("mxfp8", "data_and_columns")]))
+@pytest.mark.parametrize(("name", "layout"), cases(NAMES, [*FAST, ("mxfp4", "sharded_weights")]))
 def test_auto_axes(name, layout):
     operands = placed(mesh_of(AxisType.Auto), OPERANDS, LAYOUTS[layout])
     assert_close(jax.jit(with_gradients(linear(name)))(*operands), unsharded(name))
 
 
-@pytest.mark.parametrize("name", [slow("mxfp4"), "nvfp4"])
-def test_data_and_tensor_parallel_steps_gather_nothing(name):
-    mesh = mesh_of(AxisType.Explicit)
-    operands = placed(mesh, OPERANDS, LAYOUTS["data_and_columns"])
-    text = jax.jit(with_gradients(linear(name))).lower(*operands).compile().as_text()
-    assert "all-reduce" in text
-    assert not any(op in text for op in ("all-gather", "all-to-all", "collective-permute"))
+def step_on(mesh, name, specs):
+    """The results of a step whose gradients are sharded like its operands, and its collectives."""
+    step = with_gradients(linear(name, out_sharding=specs[2] if mesh.explicit_axes else None))
+    results = tuple(NamedSharding(mesh, spec) for spec in (specs[2], *specs[:2]))
+    results, collectives, used_kernel = run(
+        step, *placed(mesh, OPERANDS, specs), out_shardings=results
+    )
+    assert used_kernel
+    return results, collectives
+
+
+@pytest.mark.parametrize(
+    ("name", "specs"),
+    [
+        slow("mxfp4", LAYOUTS["data_and_columns"]),
+        ("nvfp4", LAYOUTS["data_and_columns"]),
+        ("nvfp4", (P(None, "a"), P(None, "b"), P(None, "a", "b"))),
+        ("mxfp8", LAYOUTS["data_and_sequence"]),
+    ],
+)
+def test_data_sequence_and_tensor_parallel_steps_gather_nothing(mesh, name, specs):
+    with jax.set_mesh(None):
+        expected = unsharded(name)
+    results, collectives = step_on(mesh, name, specs)
+    assert_close(results, expected)
+    assert {operation for operation, _ in collectives} == {"all-reduce"}
+
+
+def test_fully_sharded_weights_are_gathered_as_packed_bytes(mesh):
+    _, collectives = step_on(mesh, "mxfp8", (P("a"), P("a", "b"), P("a", None, "b")))
+    moved = {dtype for operation, dtype in collectives if operation != "all-reduce"}
+    assert moved == {"u8"}
+
+
+def test_vmap_over_a_sharded_batch_with_a_key_for_each_example(mesh):
+    def gradient(w, x, keys):
+        layer = lambda x, key: mx.einsum("sk,kn", x, w, recipe=mx.recipes.mxfp4, key=key)  # noqa: E731
+        return jax.vmap(layer)(x, keys).sum()
+
+    (x, w, _), keys = OPERANDS, jax.random.split(jax.random.PRNGKey(0), 4)
+    actual = jax.jit(jax.grad(gradient))(w, place(mesh, x, "a"), place(mesh, keys, "a"))
+    with jax.set_mesh(None):
+        expected = jax.jit(jax.grad(gradient))(w, x, np.asarray(keys))
+    assert_close(actual, expected)
 
 
 def test_shard_map_sums_the_gradient_of_a_shared_weight():
@@ -139,13 +175,14 @@ def test_a_shard_that_cuts_a_block_is_refused_with_its_size():
         (AxisType.Explicit, P("a"), P("b")),
         slow(AxisType.Explicit, P("a"), P("a", "b")),
         slow(AxisType.Explicit, P("a"), P(None, None, "b")),
-        slow(AxisType.Auto, P("a"), P("b")),
+        (AxisType.Auto, P("a"), P("b")),
+        slow(AxisType.Auto, P("a"), P("a", "b")),
     ],
 )
 def test_grouped_matmul(kind, rows, experts):
     mesh, (x, w, g) = mesh_of(kind), normal((24, 64), (4, 64, 6), (24, 6))
 
-    def run(x, w):
+    def step(x, w):
         def loss(x, w):
             q = mx.quantize(w, mx.mxfp4, axis=1, straight_through=True)
             y = mx.grouped_matmul(x, q, np.array([5, 0, 15, 3]))
@@ -153,7 +190,7 @@ def test_grouped_matmul(kind, rows, experts):
 
         return jax.grad(loss, (0, 1), has_aux=True)(x, w)
 
-    assert_close(jax.jit(run)(*placed(mesh, (x, w), (rows, experts))), jax.jit(run)(x, w))
+    assert_close(jax.jit(step)(*placed(mesh, (x, w), (rows, experts))), jax.jit(step)(x, w))
 
 
 def test_sharded_experts_stay_on_their_devices():
@@ -163,3 +200,18 @@ def test_sharded_experts_stay_on_their_devices():
     compiled = jax.jit(function).lower(x, experts, np.full(4, 2)).compile()
     assert "all-gather" not in compiled.as_text()
     assert compiled(x, experts, np.full(4, 2)).sharding.spec[0] == "a"
+
+
+def test_experts_on_auto_axes_stay_there_in_both_passes():
+    mesh, (x, w) = mesh_of(AxisType.Auto), normal((8, 32), (4, 32, 6))
+
+    def loss(x, w):
+        q = mx.quantize(w, mx.mxfp4, axis=1, straight_through=True)
+        return (mx.grouped_matmul(x, q, np.array([1, 0, 4, 3])) ** 2).sum()
+
+    operands = placed(mesh, (x, w), (P(), P(("a", "b"))))
+    gradient = jax.grad(loss, (0, 1))
+    like = tuple(x.sharding for x in operands)
+    results, collectives, used_kernel = run(gradient, *operands, out_shardings=like)
+    assert_close(results, jax.jit(gradient)(x, w))
+    assert used_kernel and collectives == {("all-reduce", "f32")}
