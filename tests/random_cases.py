@@ -259,7 +259,8 @@ def einsum(draw):
         if formats[0]:
             return product(left, right), None
         result, pull_back = jax.vjp(lambda left: product(left, right), left)
-        return result, pull_back(g)[0]
+        like = jax.typeof(result).sharding
+        return result, pull_back(jax.sharding.reshard(g, like) if like.mesh.explicit_axes else g)[0]
 
     def matrices(x, own, *groups):
         shape = [math.prod(sizes[c] for c in group) for group in (batch, *groups)]

@@ -5,6 +5,7 @@ A case is made from its seed alone, so `pytest -k` with a failing test's id repe
 
 import jax
 import numpy as np
+import oracle
 import pytest
 from cases import F64
 from jax.sharding import AxisType
@@ -14,6 +15,7 @@ from random_cases import KINDS, Draws
 import jax_mx as mx
 from jax_mx.lowering_rules.cpu import available_isas
 
+FP8 = [dtype for name, dtype in oracle.DTYPES.items() if oracle.bits(name) == 8]
 DEFAULT, SLOW = 300, 3000
 
 
@@ -57,7 +59,15 @@ def vmap(draw, case, arrays):
 
 def scan_of_remat(draw, case, arrays):
     def loop(*stacks):
-        return jax.lax.map(jax.checkpoint(lambda example: case.function(*example)), stacks)
+        # JAX 0.10.2 stacks fp8 by way of f16, which changes some codes. So the loop stacks bytes.
+        def body(example):
+            result = case.function(*example)
+            return jax.tree.map(lambda x: x.view("uint8") if x.dtype in FP8 else x, result)
+
+        like = jax.eval_shape(jax.vmap(case.function), *stacks)
+        return jax.tree.map(
+            lambda x, y: x.view(y.dtype), jax.lax.map(jax.checkpoint(body), stacks), like
+        )
 
     return _looped(loop, case, arrays, [0] * len(arrays))
 
@@ -68,7 +78,9 @@ def _on_mesh(kind, draw, case, arrays):
     def placed(x):
         """Split `x` along any axes that its leaves allow."""
         spec = [()] * x.ndim
-        for name in draw.shuffled("ab") if x.ndim else ():
+        for name in (
+            draw.shuffled("ab") if x.ndim and x.dtype != np.uint32 else ()
+        ):  # A key is whole.
             axis = draw.pick(*range(x.ndim))
             is_blocked = isinstance(x, mx.MXArray) and axis == x.axis % x.ndim
             size = x.scales.shape[-1] if is_blocked else x.shape[axis]

@@ -51,7 +51,7 @@ def type_of(x: Any) -> Any:
         return x if isinstance(x, ShapedArray) else jax.typeof(x)
     # The carrier receives the gradient, so it says over which axes that stays unreduced.
     like = type_of(x.data if x.carrier is None else x.carrier)
-    return result_type([like], x.dtype, x.shape, from_stored(spec_of(x.data), x.axis))
+    return result_type([like], x.dtype, x.shape, spec_of(x))
 
 
 def mesh_of(*arrays: Any) -> AbstractMesh:
@@ -62,6 +62,8 @@ def mesh_of(*arrays: Any) -> AbstractMesh:
 
 def spec_of(x: Any) -> tuple[Any, ...]:
     """The Explicit mesh axes of each axis: None, a name or a tuple of names."""
+    if isinstance(x, MXArray):
+        return from_stored(spec_of(x.data), x.axis)
     return tuple(type_of(x).sharding.spec.partitions)
 
 
