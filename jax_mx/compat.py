@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,27 @@ def cotangent_type(aval: Any) -> Any:
     return aval.to_ct_aval()
 
 
+def expand_if_unreduced(primitive: Any, expand: Callable[..., Any]) -> None:
+    """From JAX 0.12.2, no primitive is lowered with an unreduced type: `expand` is traced first.
+
+    It takes the types of the operands and of the results, and the parameters, and gives a function.
+    """
+
+    def is_high(*avals: Any, out_sharding: Any = None, **_: Any) -> bool:
+        return any(x.is_high for x in avals) or bool(out_sharding and out_sharding.spec.unreduced)
+
+    def to_lojax(*leaves: Any, **params: Any) -> Any:
+        avals = [jax.typeof(x) for x in leaves]
+        result = primitive.abstract_eval(*avals, **params)[0]
+        if not result.sharding.spec.unreduced:  # In a `shard_map`, each device has its own part.
+            parts = [x.lower_val(leaf)[0] for x, leaf in zip(avals, leaves, strict=True)]
+            return result.raise_val(primitive.bind(*parts, **params))
+        return jax.jit(functools.partial(expand(avals, [result], params), **params))(*leaves)
+
+    if jax.__version_info__ >= (0, 12, 2):
+        primitive.is_high, primitive.to_lojax = is_high, to_lojax
+
+
 def batch_mesh_axis(axis_data: Any) -> Any:
     """The Explicit mesh axes over which a `vmap` axis is split."""
     return axis_data.explicit_mesh_axis
@@ -62,6 +84,17 @@ def is_device_local(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the operands are whole on one device: no mesh, or a fully manual `shard_map`."""
     count, shape, manual = mesh_axes(ctx)
     return manual == set(shape) if shape else count == 1
+
+
+def as_varying(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """In a `shard_map`, an operand that is reduced or unreduced is one device's plain values."""
+
+    def plain(x: Any) -> Any:
+        marks = x.manual_axis_type
+        varying = marks.varying | marks.reduced | marks.unreduced
+        return x.update(manual_axis_type=type(marks)(varying=varying))
+
+    return dataclasses.replace(ctx, avals_in=[plain(x) for x in ctx.avals_in])
 
 
 def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:

@@ -64,11 +64,23 @@ def install(
     """Give every primitive its candidates, and the portable lowering, which defines its result."""
     with_kernels = {p for listed in platforms.values() for each in listed for p in each.selectors}
     for primitive in base.SPLITS:
+        compat.expand_if_unreduced(primitive, functools.partial(_expansion, primitive))
         for platform, listed in platforms.items():
             own = [each for each in listed if primitive in each.selectors]
             candidates = own if primitive in with_kernels else None
             rule = functools.partial(_lower, primitive, portable[primitive], candidates)
             mlir.register_lowering(primitive, rule, platform)
+
+
+def _expansion(
+    primitive: Primitive, operands: Sequence[Any], results: Sequence[Any], params: dict[str, Any]
+) -> Implementation | None:
+    """What a recipe stands for, or else the work of each device on Explicit axes."""
+    if params.get("recipe") is not None:
+        return base.on_leaves(passes.expand)
+    if mesh_of(results).explicit_axes:
+        return explicit.per_shard(primitive, operands, results, params)
+    return None
 
 
 def _lower(
@@ -82,11 +94,8 @@ def _lower(
     """Each branch but the last binds primitives again, on operands that are nearer to a kernel."""
     # A user's stricter promotion rules are meant for the user's code.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        if params.get("recipe") is not None:
-            run = base.on_leaves(passes.expand)
-        elif mesh_of(ctx.avals_out).explicit_axes:
-            run = explicit.per_shard(primitive, ctx, params)
-        else:
+        if (run := _expansion(primitive, ctx.avals_in, ctx.avals_out, params)) is None:
+            ctx = compat.as_varying(ctx)
             outcome, opaque = _choose(primitive, candidates, ctx, params)
             if (observe := observer.get()) is not None:
                 observe(primitive, ctx.avals_in, outcome)

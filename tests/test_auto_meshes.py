@@ -1,7 +1,5 @@
 """On Auto axes the kernels run shard by shard, however the program says what is sharded."""
 
-import itertools
-
 import cases
 import jax
 import jax.numpy as jnp
@@ -31,7 +29,7 @@ def assert_is_noisy_product(results):
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (3, 2)], ids=str)
-@pytest.mark.parametrize(("rows", "depth"), itertools.permutations("ab"))
+@pytest.mark.parametrize(("rows", "depth"), ["ab", "ba"])
 def test_in_shardings_alone_say_what_the_mesh_is(shape, rows, depth):
     mesh = make_mesh(*AUTO, shape=shape)
     given = shardings(mesh, X, rows, depth), shardings(mesh, Q, depth)

@@ -70,6 +70,18 @@ def test_a_reduced_weight_gets_an_unreduced_gradient(explicit, layer):
     np.testing.assert_allclose(reshard(partial, P()), expected, atol=3e-6 * abs(expected).max())
 
 
+def test_a_reduced_weight_is_rotated_inside_shard_map(explicit, backend):
+    @jax.shard_map(in_specs=(P(reduced={"a"}), P("a")), out_specs=P("a"))
+    def layer(w, x):
+        rounded = mx.fake_quantize(mx.hadamard(w, axis=0), mx.mxfp4)
+        return x @ jax.lax.pcast(rounded, "a", to="varying")
+
+    w = reshard(place(explicit, W), P(None, None, reduced={"a"}))
+    gradient = jax.jit(jax.grad(lambda w, x: layer(w, x).sum()))(w, place(explicit, X, "a"))
+    expected = jax.grad(lambda w: (X @ mx.hadamard(w, axis=0)).sum())(W)
+    np.testing.assert_allclose(reshard(gradient, P()), expected, atol=3e-6 * abs(expected).max())
+
+
 def test_the_casts_take_a_reduced_operand(explicit):
     def convert(x):
         scale = mx.to_e8m0(jax.lax.stop_gradient(x))

@@ -27,34 +27,40 @@ from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_mx import compat
-from jax_mx.lowering_rules.mesh.plan import Plan
+from jax_mx.lowering_rules.mesh.division import Division
 
 
 def per_shard(
     primitive: Primitive, ctx: Any, params: dict[str, Any], kernel: str
 ) -> Callable[..., Any]:
-    plan, (count, shape, manual) = Plan(primitive, ctx, params), compat.mesh_axes(ctx)
+    division = Division(primitive, ctx.avals_in, ctx.avals_out, params)
+    count, shape, manual = compat.mesh_axes(ctx)
     shape = shape or {"devices": count}
 
     def partition(_: Any, operands: Any, results: Any) -> Any:
-        sizes, specs = _recovered(shape, manual, [*operands, *results], plan.types)
-        axes = plan.axes(specs, sizes)
+        sizes, specs = _recovered(shape, manual, [*operands, *results], division.types)
+        axes = division.axes(specs, sizes)
         # Inside a `shard_map`, shardings are over the Auto axes alone, but collectives over all.
         free = _mesh({name: size for name, size in sizes.items() if name not in manual})
-        shardings = [NamedSharding(free, spec) for spec in plan.specs(axes)]
+        shardings = [NamedSharding(free, spec) for spec in division.specs(axes)]
 
         def on_one_device(*leaves: jax.Array) -> list[jax.Array]:
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                return plan.run(axes, leaves)
+                return division.run(axes, leaves)
 
-        return _mesh(sizes), on_one_device, shardings[plan.count :], tuple(shardings[: plan.count])
+        return (
+            _mesh(sizes),
+            on_one_device,
+            shardings[division.count :],
+            tuple(shardings[: division.count]),
+        )
 
     def infer(mesh: Any, operands: Any, results: Any) -> Any:
         """For the GSPMD partitioner, which JAX 0.10.2 still offers."""
         return partition(mesh, operands, [None] * len(results))[2]
 
     call = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
-    call.def_partition(partition, infer, decode_shardings=False, sharding_rule=_rule(plan))
+    call.def_partition(partition, infer, decode_shardings=False, sharding_rule=_rule(division))
 
     def run(*leaves: jax.Array, **_: Any) -> Any:
         # The program shows only shapes and a pointer to `partition`, which the compilation cache
@@ -74,28 +80,30 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _rule(plan: Plan) -> SdyShardingRule:
+def _rule(division: Division) -> SdyShardingRule:
     """The rule by which Shardy propagates. An axis is its label's pieces, times a fixed rest."""
-    names = {label: f"f{i}" for i, label in enumerate(plan.pieces) if plan.pieces[label] > 1}
-    sizes: dict[str, Any] = {name: plan.pieces[label] for label, name in names.items()}
+    names = {
+        label: f"f{i}" for i, label in enumerate(division.pieces) if division.pieces[label] > 1
+    }
+    sizes: dict[str, Any] = {name: division.pieces[label] for label, name in names.items()}
     fixed: list[str] = []
 
     def factors(label: Any, size: int) -> Any:
-        if label in names and size == plan.pieces[label]:
+        if label in names and size == division.pieces[label]:
             sizes.pop(names[label], None)  # Only the size of a part of an axis may be given.
             return names[label]
         fixed.append(rest := f"r{len(fixed)}")
         if label not in names:
             return rest
-        sizes[rest] = size // plan.pieces[label]
+        sizes[rest] = size // division.pieces[label]
         return CompoundFactor(names[label], rest)
 
-    pairs = zip(plan.labels, plan.types, strict=True)
+    pairs = zip(division.labels, division.types, strict=True)
     arrays = tuple(ArrayMapping(*map(factors, labels, x.shape)) for labels, x in pairs)
     return SdyShardingRule(
-        arrays[: plan.count],
-        arrays[plan.count :],
-        reduction_factors=tuple(names[label] for label in plan.summed if label in names),
+        arrays[: division.count],
+        arrays[division.count :],
+        reduction_factors=tuple(names[label] for label in division.summed if label in names),
         need_replication_factors=tuple(fixed),
         **sizes,
     )

@@ -117,7 +117,7 @@ def test_keys_tracers_and_swapped_arguments_are_explained(path):
 
 def test_each_version_has_a_fixture():
     expected = {f"version_{i + 1}.safetensors" for i in range(native.VERSION)}
-    assert {file.name for file in FIXTURES.iterdir()} == expected
+    assert {file.name for file in FIXTURES.glob("*.safetensors")} == expected
 
 
 @pytest.mark.parametrize("version", range(1, native.VERSION + 1))

@@ -22,18 +22,24 @@ from jax_mx.primitives.sharding import axis_names, whole
 Axes = Mapping[Hashable, tuple[Any, ...]]
 
 
-class Plan:
+class Division:
     """A primitive's `Split`, spelled out for each leaf of its operands and for each result."""
 
-    def __init__(self, primitive: Primitive, ctx: Any, params: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Any],
+        results: Sequence[Any],
+        params: dict[str, Any],
+    ) -> None:
         self._primitive, self._params = primitive, params
-        self._split = split = base.SPLITS[primitive](*ctx.avals_in, **params)
-        self.types = [*ctx.avals_in, *ctx.avals_out]
-        self.count = len(ctx.avals_in)
+        self._split = split = base.SPLITS[primitive](*operands, **params)
+        self.types = [*operands, *results]
+        self.count = len(operands)
         """How many of `types` and `labels` are those of operands."""
         self.labels: list[tuple[Hashable, ...]] = []
         limits = list(split.pieces.items())
-        for x, labels in zip(params["tree"].unflatten(ctx.avals_in), split.operands, strict=False):
+        for x, labels in zip(params["tree"].unflatten(operands), split.operands, strict=False):
             if isinstance(x, MXArray):
                 labels = to_stored(labels, x.axis)
                 limits.append((labels[-1], whole(length_of(x), x.format.block_size)))
