@@ -2,14 +2,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 
 NATIVE := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_SOURCES := $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc')
 
 .PHONY: test exhaustive demo bench docs lint format
 
+# glibc would give each of XLA's threads a heap of its own, and keep them all at their largest.
 test: $(VENV)/extra-test
-	$(BIN)/pytest -q -n auto --dist loadgroup $(ARGS)
+	MALLOC_ARENA_MAX=2 $(BIN)/pytest -q -n auto --dist loadgroup $(ARGS)
 
 exhaustive: $(VENV)/extra-test
 	PYTHONPATH=tests $(BIN)/python tests/native/exhaustive.py $(ARGS)
@@ -41,5 +43,5 @@ $(BIN)/pip:
 # An editable install, made again whenever the native code changes. The lint extra holds the
 # test one.
 $(VENV)/extra-%: $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[$*]' --config-settings build-dir=build/editable
+	$(INSTALL) --editable '.[$*]' --config-settings build-dir=build/editable
 	touch $@ $(if $(filter lint,$*),$(VENV)/extra-test)

@@ -3,6 +3,7 @@
 import zlib
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ pytest.register_assert_rewrite("harness")
 def pytest_addoption(parser):
     parser.addoption("--platform", choices=("cpu", "gpu"), default="cpu", help="where tests run")
     parser.addoption("--slow", action="store_true", help="also run the wide sweeps")
+    parser.addoption("--builds", action="store_true", help="also run the kernels' other builds")
+    parser.addoption("--best-isa", action="store_true", help="leave out the other instruction sets")
 
 
 def pytest_configure(config):
@@ -27,15 +30,24 @@ def pytest_configure(config):
         "slow_to_compile: runs on one instruction set or the GPU, or everywhere with --slow",
     )
     config.addinivalue_line("markers", "torch: needs PyTorch, and is skipped without it")
+    config.addinivalue_line("markers", "builds: compiles the kernels again; runs with --builds")
     jax.config.update("jax_num_cpu_devices", 6)
+    # Most of a run is spent compiling small programs, which the workers and later runs can share.
+    jax.config.update("jax_compilation_cache_dir", str(config.rootpath / "build" / "jax-cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     if config.getoption("platform") == "cpu":
         jax.config.update("jax_platforms", "cpu")
     elif jax.default_backend() != "gpu":
         raise pytest.UsageError(f"--platform=gpu, but JAX finds only {jax.devices()}.")
 
 
+def _isas(config):
+    return cpu.available_isas()[-1:] if config.getoption("best_isa") else CPU_ISAS
+
+
 def _backend_names(config):
-    return ("portable", *(CPU_ISAS if config.getoption("platform") == "cpu" else ("auto",)))
+    return ("portable", *(_isas(config) if config.getoption("platform") == "cpu" else ("auto",)))
 
 
 def _runs_here(name):
@@ -54,12 +66,15 @@ def pytest_generate_tests(metafunc):
 def _runs_by_default(item):
     if item.get_closest_marker("slow"):
         return False
+    if item.get_closest_marker("builds"):
+        return item.config.getoption("builds")
     if not item.get_closest_marker("slow_to_compile"):
         return True
     if item.config.getoption("platform") == "gpu":
         return item.callspec.params["backend"] == "auto"
     # Such cases are dealt out among the instruction sets, each always to the same one.
-    backend, isas = item.callspec.params["backend"], cpu.available_isas() or CPU_ISAS
+    backend = item.callspec.params["backend"]
+    isas = [*filter(_runs_here, _isas(item.config))] or CPU_ISAS
     turn = zlib.adler32(item.name.replace(backend, "", 1).encode()) % 65521
     return backend == isas[turn % len(isas)]
 
@@ -68,6 +83,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow"):
         config.hook.pytest_deselected(items=[item for item in items if not _runs_by_default(item)])
         items[:] = filter(_runs_by_default, items)
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """JAX keeps every program that it has compiled, at some megabytes each."""
+    if len(jax.extend.backend.get_backend().live_executables()) > 150:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from harness import assert_is_product, assert_same_bits, assert_same_leaves
 import jax_mx as mx
 from jax_mx.lowering_rules.cpu import available_isas
 
+pytestmark = pytest.mark.builds
+
 
 def target(build, isa, *marks):
     """Tests that share a build go to one process."""
