@@ -1,4 +1,4 @@
-"""Each layout against its own reader and writer. They need PyTorch: see docs/models.md."""
+"""Each layout against its own reader and writer. For PyTorch, see docs/checkpoints.md."""
 
 import importlib
 import importlib.util
@@ -27,7 +27,7 @@ def peer(module):
     """Skip where the package is absent. One that is installed but broken fails."""
     for package in ("torch", module.partition(".")[0]):
         if importlib.util.find_spec(package) is None:
-            pytest.skip(f"needs the package {package}; see docs/models.md")
+            pytest.skip(f"needs the package {package}; see docs/checkpoints.md")
     return importlib.import_module(module)
 
 
