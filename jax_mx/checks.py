@@ -64,7 +64,7 @@ def as_array(operation: str, name: str, x: Any) -> jax.Array:
         )
     if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "OSUMm":
         raise TypeError(f"{operation}: {name} has dtype {x.dtype}. Convert it to numbers.")
-    return jnp.asarray(x)
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
 def float_array(operation: str, name: str, x: Any) -> jax.Array:

@@ -249,12 +249,29 @@ def as_format(operation: str, format: Format | str) -> Format:
     return FORMATS[format.lower()]
 
 
-def as_scale_rule(operation: str, format: Format, scale_rule: str | None) -> str:
-    """Accept one of the format's scale rules, or None for its default."""
+def largest_exponent(element: Element, source: Any) -> int:
+    """That of the largest power-of-two scale under which every element is finite in `source`."""
+    return min(float_element(source).emax - element.emax, E8M0_BIAS)
+
+
+def largest_factor(top: float) -> np.float32:
+    """The largest f32 scale that a rule may give, so that `top` times it stays finite."""
+    factor = np.float32(F32.max) / np.float32(top)
+    with np.errstate(over="ignore"):
+        return factor if np.isfinite(factor * np.float32(top)) else np.nextafter(factor, -factor)
+
+
+def as_scale_rule(
+    operation: str, format: Format, scale_rule: str | None, stochastic: bool = False
+) -> str:
+    """Accept one of the format's scale rules, or None for its default.
+
+    Stochastic rounding is unbiased only where nothing clips, so it has a default of its own.
+    """
     rules = SCALE_RULES[format.scale]
     if scale_rule is not None and scale_rule not in rules:
         raise ValueError(
             f"{operation}: {format} has no scale rule {scale_rule!r}. "
             f"With {format.scale} scales, use one of {', '.join(rules)}."
         )
-    return scale_rule or rules[0]
+    return scale_rule or ("rceil" if stochastic and "rceil" in rules else rules[0])

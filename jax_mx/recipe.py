@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from jax_mx.checks import power_of_two
-from jax_mx.formats import SCALE_RULES, Format, as_format, as_scale_rule
+from jax_mx.formats import Format, as_format, as_scale_rule
 
 
 def _require(owner: Any, field: str, kind: type, example: str) -> None:
@@ -48,9 +48,7 @@ class Quantizer:
         square_blocks: bool = False,
     ) -> None:
         format = as_format("Quantizer", format)
-        if scale_rule is None and stochastic and "rceil" in SCALE_RULES[format.scale]:
-            scale_rule = "rceil"
-        scale_rule = as_scale_rule("Quantizer", format, scale_rule)
+        scale_rule = as_scale_rule("Quantizer", format, scale_rule, stochastic)
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "scale_rule", scale_rule)
         object.__setattr__(self, "stochastic", bool(stochastic))

@@ -216,6 +216,11 @@ def _f32(size):
     return np.minimum(size, np.finfo(np.float32).max).astype(np.float32)
 
 
+def _without_overflow(scale, top):
+    """An f32 scale, or the one before it if `top` times it is infinite."""
+    return np.where(np.isinf(scale * top), np.nextafter(scale, np.float32(0)), scale)
+
+
 def _e8m0_bytes(largest, name, rule):
     grid = magnitudes(name)
     emax = math.frexp(grid[-1])[1] - 1
@@ -285,14 +290,20 @@ def quantize(
     largest = _share(size.max(-1), block_rows, np.max)
     finite, largest = np.isfinite(largest), np.nan_to_num(largest)
     if format.scale == "f32":
-        candidates = [np.where(finite, _f32(largest) / top, np.float32(np.nan))]
+        candidates = [
+            np.where(finite, _without_overflow(_f32(largest) / top, top), np.float32(np.nan))
+        ]
     elif format.scale == "e8m0":
-        codes = _e8m0_bytes(largest, name, scale_rule or "floor")
-        candidates = [np.where(finite, code, 255).astype(np.uint8) for code in codes]
+        codes = _e8m0_bytes(largest, name, scale_rule or ("floor" if key is None else "rceil"))
+        fits = np.ldexp(float(top), np.arange(-127, 128)) <= float(ml_dtypes.finfo(x.dtype).max)
+        candidates = [
+            np.where(finite, np.minimum(code, fits.sum() - 1), 255).astype(np.uint8)
+            for code in codes
+        ]
     else:
         if tensor_scale is None:
             overall = _f32(size.max(initial=0, where=np.isfinite(size)))
-            tensor_scale = max(overall / (448 * top), 2.0**-117)
+            tensor_scale = max(_without_overflow(overall / (448 * top), 448 * top), 2.0**-117)
         tensor_scale = np.broadcast_to(np.asarray(tensor_scale, np.float32), largest.shape[:-1])
         codes = _e4m3_bytes(largest, name, scale_rule, tensor_scale, round_up=key is not None)
         candidates = [np.where(finite, code, 0x7F).astype(np.uint8) for code in codes]

@@ -139,13 +139,76 @@ def test_narrow_tangents_saturate_and_warn(backend, cast):
     assert {warning.filename for warning in caught} == {__file__}
 
 
-def test_narrow_cotangents_saturate_and_warn(backend):
-    def round_trip(x):
-        return mx.scaling_extf(mx.saturating_cast(x, E4M3), np.ones((), oracle.E8M0))
+def test_unscaled_narrow_cotangents_saturate_and_warn(backend):
+    def product(x):
+        return mx.scaled_matmul(x, np.eye(3, dtype=F32))
 
     with pytest.warns(mx.GradientWarning, match="store_as"):
-        (gradient,) = pullback(round_trip, np.float32([1000, -1e30, 0.3]), np.ones(3, F32))
+        (gradient,) = pullback(product, np.float32([1000, -1e30, 0.3]), np.ones(3, E4M3))
     assert gradient.tolist() == [448, -448, 0.3125]
+
+
+def round_trip(x, scale, **options):
+    return mx.scaling_extf(mx.scaling_truncf(x, scale, E4M3, **options), scale)
+
+
+def scanned(f):
+    return lambda x, s: lax.map(lambda pair: f(*pair), (x, s))
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jax.vmap, jax.checkpoint, scanned], ids=range(5)
+)
+@pytest.mark.parametrize("power", [2.0**-12, 2.0**20])
+def test_the_gradient_goes_around_the_narrow_value_of_a_round_trip(backend, transform, power):
+    x, scale = np.where(np.isinf(X), 1e4, X).astype(F32) * power, SCALE * power
+    with jax.checking_leaks():
+        value, pull = jax.vjp(transform(round_trip), x, scale)
+    rounded = oracle.widen(oracle.scaling_truncf(x, scale, E4M3))
+    quotient = x / (EACH_SCALE * power)
+    inside = np.abs(quotient) <= 448
+    assert_allclose(value, rounded * EACH_SCALE * power, RTOL)
+    x_bar, scale_bar = pull(COTANGENT)
+    assert_allclose(x_bar, np.where(inside, COTANGENT, 0), RTOL)
+    expected = per_block(COTANGENT * (rounded - np.where(inside, quotient, 0)))
+    assert_allclose(scale_bar, expected, atol=RTOL * 1e4)
+
+
+def test_a_round_trip_has_forward_and_second_derivatives(backend):
+    def pair(v):
+        return mx.scaling_extf(mx.scaling_truncf(v[0], v[1], E4M3, key=KEY), v[2])
+
+    expected = [[0, -1.25, 0.5], [-1.25, 3.75, -0.75], [0.5, -0.75, 0]]
+    assert_array_equal(jax.jit(jax.hessian(pair))(np.float32([3, 2, 5])), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (lambda x: mx.scaling_extf(mx.saturating_cast(x, E4M3), 2.0**-20), 2.0**-20),
+        (lambda x: mx.scaled_matmul(mx.scaling_truncf(x, 0.5, E4M3), x * 0 + 2.0**-20), 2.0**-19),
+        (lambda x: round_trip(x, np.array(2.0**-7, oracle.E8M0)), 1),
+        (lambda x: mx.scaling_extf(lax.stop_gradient(mx.scaling_truncf(x, 1.0, E4M3)), 1.0), 0),
+    ],
+    ids=["cast", "product", "e8m0", "stopped"],
+)
+def test_every_widening_goes_around_every_cast(function, slope):
+    assert jax.grad(lambda x: function(x).sum())(np.ones(2, F32)).tolist() == [slope] * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: mx.scaling_extf(mx.scaling_truncf(x, 0.25, E4M3)[::-1], 0.25),
+        lambda x: mx.scaling_extf(x.astype(E4M3), 0.25),
+        lambda x: mx.scaling_truncf(x, 0.25, E4M3).astype(F32) * 0.25,
+        lambda x: mx.scaling_truncf(x.astype(E4M3), 0.25, E2M1, store_as=F32),
+        lambda x: mx.scaling_extf(np.ones(2, F32), x.astype(E4M3)),
+    ],
+)
+def test_a_scaled_cotangent_is_never_rounded_to_a_narrow_type(function):
+    with pytest.raises(TypeError, match="store_as"):
+        jax.grad(lambda x: function(x).sum())(np.ones(2, F32))
 
 
 def test_to_e8m0_is_constant_and_says_so():

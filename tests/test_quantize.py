@@ -127,7 +127,8 @@ def test_any_axis_and_any_length(backend, format, shape, axis):
 @pytest.mark.parametrize("format", sweep(cases.FORMATS, always=[mx.mxfp6_e3m2, mx.nvfp4]), ids=str)
 def test_hard_blocks_along_a_leading_axis_of_many_tiles(backend, format):
     blocks = cases.hard_blocks(format)
-    check(np.resize(blocks, (2, 1043, 9 * blocks.shape[1]))[..., :-5].mT, format, axis=1)
+    length = min(9 * blocks.shape[1], 3 * 1048)  # Each is over several tiles, and several blocks.
+    check(np.resize(blocks, (2, 1043, length))[..., :-5].mT, format, axis=1)
 
 
 @pytest.mark.parametrize("format", sweep(cases.FORMATS, always=[mx.mxint4]), ids=str)

@@ -5,6 +5,7 @@ import itertools
 
 import cases
 import jax
+import ml_dtypes
 import numpy as np
 import oracle
 import pytest
@@ -123,3 +124,26 @@ def test_nvfp4_mse_tries_a_quarter_of_the_maximum(backend):
     x = cases.padded([4, 3, 3, 3, 1.5, 0.5], 16)
     q = mx.quantize(x, mx.nvfp4, scale_rule="mse", tensor_scale=1.0)
     assert_same_bits(values_of(q), x)
+
+
+@pytest.mark.parametrize("dtype", cases.WIDE, ids=str)
+@pytest.mark.parametrize(
+    "format",
+    [
+        mx.mxfp8,
+        mx.mxfp4,
+        mx.mxint2,
+        mx.nvfp4,
+        mx.Format("int8", 32, "f32"),
+        mx.Format("e4m3", 16, "e4m3"),
+    ],
+    ids=str,
+)
+def test_a_finite_input_decodes_to_a_finite_value_under_every_rule(backend, format, dtype):
+    top = float(ml_dtypes.finfo(dtype).max)
+    x = (np.outer([-1, 0.97, 0.8, 0.51], np.linspace(1, 0.5, 32)) * top).astype(dtype)
+    rules = {"e8m0": cases.E8M0_RULES, "e4m3": ("nearest", "mse"), "f32": (None,)}[format.scale]
+    options = [{"scale_rule": rule} for rule in rules] + [{"key": cases.KEY}]
+    results = jax.jit(lambda x: [mx.fake_quantize(x, format, **each) for each in options])(x)
+    largest = oracle.widen(results)[..., 0] / oracle.widen(x)[:, 0]
+    assert np.isfinite(oracle.widen(results)).all() and (largest >= 0.5).all()

@@ -180,3 +180,10 @@ def test_similar_keys_give_unrelated_streams_at_every_shift():
 def test_one_element_is_uniform_over_successive_keys():
     top = [oracle.random_bits([0, step], (1,))[0] >> 26 for step in range(4096)]
     assert stats.chisquare(np.bincount(top, minlength=64)).pvalue > P_VALUE
+
+
+@pytest.mark.parametrize(("format", "top"), [(mx.mxfp4, 7.5), (mx.mxfp8, 500), (mx.mxint4, 1.9)])
+def test_the_default_rule_does_not_clip_the_top_of_a_block(backend, format, top):
+    x = np.ones((8192, 32), np.float32)
+    x[:, 0] = top
+    assert abs(mx.fake_quantize(x, format, key=jax.random.key(0))[:, 0].mean() / top - 1) < 0.005

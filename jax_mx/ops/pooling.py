@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -93,12 +94,21 @@ def avg_pool(
     """
     x = as_operand("avg_pool", "x", x, checks.float_array)
     window = _window("avg_pool", x.shape, window_shape, strides, padding)
-    sums = lax.reduce_window(widened(x), 0.0, lax.add, *window)
+    values = widened(x)
+    sums = lax.reduce_window(values, 0.0, lax.add, *window)
     counts = _counts(x.shape, window).astype(sums.dtype)
     if not checks.is_wide(x.dtype):
         return scaling_truncf(sums, counts, x.dtype, saturate=False)
     # XLA would multiply by a constant's reciprocal, and average 41 ones to 0.99999994.
-    return (sums / lax.optimization_barrier(jnp.zeros_like(sums) + counts)).astype(x.dtype)
+    counts = lax.optimization_barrier(jnp.zeros_like(sums) + counts)
+
+    def without_overflow() -> jax.Array:
+        room = 2.0 ** math.prod(window.shape).bit_length()
+        small = lax.reduce_window(values / room, 0.0, lax.add, *window)
+        return jnp.where(jnp.isfinite(sums), sums / counts, small / (counts / room))
+
+    finite = jnp.isfinite(sums).all()
+    return lax.cond(finite, lambda: sums / counts, without_overflow).astype(x.dtype)
 
 
 def max_pool(

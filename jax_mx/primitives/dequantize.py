@@ -15,7 +15,7 @@ from jax_mx import checks
 from jax_mx.array import MXArray, Operand, RotatedArray, checked, length_of
 from jax_mx.backend import Backend, current_backend
 from jax_mx.primitives import base, hadamard, sharding
-from jax_mx.primitives.scaling_extf import scaling_extf
+from jax_mx.primitives.scaling_extf import unscaled
 
 
 def dequantize(q: MXArray | RotatedArray, dtype: DTypeLike | None = None) -> jax.Array:
@@ -32,11 +32,10 @@ def dequantize(q: MXArray | RotatedArray, dtype: DTypeLike | None = None) -> jax
     dtype = checks.wide_dtype("dequantize", "dtype", q.dtype if dtype is None else dtype)
     if not isinstance(q, RotatedArray):
         return base.bind(dequantize_p, q, dtype=dtype, backend=current_backend())
-    rotated, signs = (
-        dequantize(packed, checks.work_dtype(q.dtype)),
-        hadamard.fixed_signs(q.hadamard),
-    )
-    return hadamard.unrotate(rotated, packed.axis, q.hadamard.size, signs, q.length, dtype)
+    work, rotation = checks.work_dtype(q.dtype), (q.hadamard.size, hadamard.fixed_signs(q.hadamard))
+    values = hadamard.unrotate(dequantize(packed, work), packed.axis, *rotation, q.length, work)
+    top = float(jnp.finfo(q.dtype).max)  # The errors of a run add up, and may pass this.
+    return (values if q.dtype == work else jnp.clip(values, -top, top)).astype(dtype)
 
 
 def widened(x: Operand, dtype: Any = None) -> jax.Array:
@@ -44,8 +43,7 @@ def widened(x: Operand, dtype: Any = None) -> jax.Array:
     dtype = checks.work_dtype(x.dtype) if dtype is None else dtype
     if isinstance(x, MXArray):
         return dequantize(x, dtype)
-    # Unlike `astype`, this saturates a narrow gradient and warns about it.
-    return x.astype(dtype) if checks.is_wide(x.dtype) else scaling_extf(x, 1.0, dtype)
+    return x.astype(dtype) if checks.is_wide(x.dtype) else unscaled(x, dtype)
 
 
 def check_shards(operation: str, *operands: Any) -> None:

@@ -39,8 +39,9 @@ def quantize(
     - `format`: a `Format`, or the name of one in any letter case.
     - `axis`: the axis along which blocks run. It may have any length. For a matrix product,
       choose the contracted one.
-    - `scale_rule`: for E8M0 scales "floor" (the default), "ceil", "rceil", "even" or "mse"; for
-      E4M3 scales "nearest" (the default) or "mse"; for f32 scales "nearest".
+    - `scale_rule`: for E8M0 scales "floor" (the default), "ceil", "rceil" (the default with a
+      key, since it does not clip), "even" or "mse"; for E4M3 scales "nearest" (the default) or
+      "mse"; for f32 scales "nearest".
     - `key`: a JAX random key, with which elements round stochastically instead of to nearest even.
     - `scales`: the block scales by value, in place of a rule. They have the axes of `x`, with one
       entry per block along `axis`, or size 1 to broadcast. One that the format cannot store exactly
@@ -51,7 +52,8 @@ def quantize(
     - `straight_through`: pass the gradient of the values to `x` unchanged, with scales held
       constant. Without it, differentiating raises a TypeError.
 
-    A block with a NaN or an infinity decodes to NaN.
+    A block with a NaN or an infinity decodes to NaN. Under every rule, a finite block decodes to
+    values that are finite in the dtype of `x`.
 
     >>> q = mx.quantize(jnp.array([5.5, 1.0]), mx.mxfp4)
     >>> q.scales.tolist(), mx.dequantize(q).tolist()
@@ -139,7 +141,7 @@ def _arguments(
     return (x, tensor_scale, scales, seed), {
         "format": format,
         "axis": axis,
-        "scale_rule": as_scale_rule(operation, format, scale_rule),
+        "scale_rule": as_scale_rule(operation, format, scale_rule, key is not None),
         "block_rows": int(block_rows),
         "is_computed": is_computed,
         "strides": strides,

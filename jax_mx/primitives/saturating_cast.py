@@ -16,6 +16,7 @@ from jax_mx.backend import current_backend
 from jax_mx.checks import work_dtype
 from jax_mx.formats import Element
 from jax_mx.primitives import base, noise
+from jax_mx.primitives.round_trip import bind_cast
 from jax_mx.primitives.scaling_extf import widen_tangent
 from jax_mx.primitives.sharding import Split, cast_operand, result_type
 from jax_mx.primitives.tangents import cast_tangent
@@ -47,7 +48,7 @@ def saturating_cast(
     x = cast_operand("saturating_cast", "x", x)
     element, result = narrow_target("saturating_cast", dtype, store_as)
     seed, strides = noise.seed_and_strides("saturating_cast", key, x.shape)
-    return base.bind(
+    return bind_cast(
         saturating_cast_p,
         x,
         seed,
@@ -87,11 +88,13 @@ def _saturating_cast_split(x: ShapedArray, seed: Any, **_: Any) -> Split:
 
 def _saturating_cast_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     x, backend = primals[0], params["backend"]
-    tangent = widen_tangent("saturating_cast", tangents[0], work_dtype(x.dtype), backend)
+    tangent = widen_tangent(
+        "saturating_cast", tangents[0], work_dtype(x.dtype), backend, scaled=False
+    )
     tangent = jnp.where(saturates(x, params["element"]), 0, tangent)
     return (
         base.bind(saturating_cast_p, *primals, **params),
-        cast_tangent("saturating_cast", tangent, params["dtype"], backend),
+        cast_tangent("saturating_cast", tangent, params["dtype"], backend, scaled=False),
     )
 
 

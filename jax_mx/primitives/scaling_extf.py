@@ -14,10 +14,11 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx import checks
-from jax_mx.backend import Backend, current_backend
+from jax_mx.backend import Backend, current_backend, restore_backend
 from jax_mx.checks import work_dtype
 from jax_mx.formats import E8M0_DTYPE
 from jax_mx.primitives import base, noise
+from jax_mx.primitives.round_trip import around_cast
 from jax_mx.primitives.sharding import (
     Split,
     axis_names,
@@ -29,7 +30,7 @@ from jax_mx.primitives.sharding import (
     result_type,
     spec_of,
 )
-from jax_mx.primitives.tangents import cast_tangent
+from jax_mx.primitives.tangents import cast_tangent, refuse_scaled_cotangent
 
 
 def scaling_extf(
@@ -39,22 +40,38 @@ def scaling_extf(
 
     `scale` broadcasts against `x`, or has one value per block: the same rank, and each dimension
     dividing that of `x`. `exponent_only=True` uses `to_e8m0(scale)` in its place. Subnormals are
-    kept. The result is differentiable in `x` and in a wide `scale`.
+    kept. The result is differentiable in a wide `x` and `scale`, and through a narrow `x` that is
+    the very result of `scaling_truncf` or `saturating_cast`. Any other narrow `x` would have to
+    hold a scaled gradient, so reverse mode raises a TypeError.
 
     >>> x = jnp.array([1.0, 2.0, 3.0, 4.0], jnp.float8_e4m3fn)
     >>> mx.scaling_extf(x, jnp.array([0.5, 10.0])).tolist()
     [0.5, 1.0, 30.0, 40.0]
     """
-    x, scale = scaled_operands("scaling_extf", x, scale)
-    return base.bind(
-        scaling_extf_p,
-        x,
-        scale,
-        dtype=checks.wide_dtype("scaling_extf", "dtype", dtype),
-        exponent_only=bool(exponent_only),
-        divide=False,
-        backend=current_backend(),
-    )
+    params = {
+        "dtype": checks.wide_dtype("scaling_extf", "dtype", dtype),
+        "exponent_only": bool(exponent_only),
+        "divide": False,
+        "backend": current_backend(),
+    }
+
+    def widen(*operands: Any) -> jax.Array:
+        return base.bind(scaling_extf_p, *scaled_operands("scaling_extf", *operands), **params)
+
+    return around_cast(widen, x, scale)
+
+
+def unscaled(x: jax.Array, dtype: Any) -> jax.Array:
+    """The values of a narrow array. Unlike `astype`, this saturates its gradient, and warns."""
+    backend = current_backend()
+
+    @jax.custom_jvp
+    def widen(x: jax.Array) -> jax.Array:
+        with restore_backend(backend):
+            return scaling_extf(x, 1.0, dtype)
+
+    widen.defjvps(lambda dot, *_: widen_tangent("widening", dot, dtype, backend, scaled=False))
+    return around_cast(widen, x)
 
 
 def scaled_operands(operation: str, x: Any, scale: Any) -> tuple[jax.Array, jax.Array]:
@@ -100,14 +117,16 @@ def scale_tangent(
     return resharded(repeated, mesh_of(like), jax.P(*(None if n == 1 else e for e, n in entries)))
 
 
-def widen_tangent(operation: str, tangent: jax.Array, dtype: Any, backend: Backend) -> jax.Array:
+def widen_tangent(
+    operation: str, tangent: jax.Array, dtype: Any, backend: Backend, *, scaled: bool = True
+) -> jax.Array:
     if tangent.dtype == E8M0_DTYPE:
         raise TypeError(
             f"{operation}: cannot differentiate with respect to a float8_e8m0fnu array, which has "
             "no zero and no sign. Hold it constant with lax.stop_gradient, or learn a float32 "
             "scale and pass `exponent_only=True`."
         )
-    return cast_tangent(operation, tangent, dtype, backend)
+    return cast_tangent(operation, tangent, dtype, backend, scaled=scaled)
 
 
 def scaled_type(operation: str, x: ShapedArray, scale: ShapedArray, dtype: np.dtype) -> ShapedArray:
@@ -160,10 +179,11 @@ def _scaling_extf_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.A
 def _scaling_extf_transpose(ct: Any, x: Any, scale: Any, **params: Any) -> jax.Array:
     if not ad.is_undefined_primal(x):
         raise TypeError("scaling_extf: can be transposed in x only. Use jax.vjp for the scale.")
+    refuse_scaled_cotangent("scaling_extf", x.aval.dtype)
     work = work_dtype(x.aval.dtype, scale.dtype)
     ct = base.bind(scaling_extf_p, ct, scale, **{**params, "dtype": work})
     ct = resharded(ct, mesh_of(x.aval, ct), x.aval.sharding.spec)
-    return cast_tangent("scaling_extf", ct, x.aval.dtype, params["backend"])
+    return ct.astype(x.aval.dtype)
 
 
 # `divide=True` gives `x / scale`. Only derivative rules use it.

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mx.backend import current_backend
 from jax_mx.checks import work_dtype
 from jax_mx.primitives import base, noise
+from jax_mx.primitives.round_trip import bind_cast
 from jax_mx.primitives.saturating_cast import narrow_target, saturates
 from jax_mx.primitives.scaling_extf import (
     scale_tangent,
@@ -40,7 +41,8 @@ def scaling_truncf(
     `scale` and `exponent_only` are as in `scaling_extf`; `key` and `store_as` are as in
     `saturating_cast`. With `saturate=False`, fp8 overflows to infinity or NaN; fp4 and fp6 always
     saturate. The gradient is that of the quotient, in `x` and in a wide `scale`, and zero where
-    the value saturates.
+    the value saturates. In reverse mode a narrow result must go straight into `scaling_extf` or a
+    product; otherwise pass `store_as`.
 
     >>> x = jnp.array([1200.0, 9000.0])
     >>> mx.scaling_truncf(x, 240.0, jnp.float4_e2m1fn, store_as=jnp.float32).tolist()
@@ -49,7 +51,7 @@ def scaling_truncf(
     x, scale = scaled_operands("scaling_truncf", x, scale)
     element, result = narrow_target("scaling_truncf", dtype, store_as)
     seed, strides = noise.seed_and_strides("scaling_truncf", key, x.shape)
-    return base.bind(
+    return bind_cast(
         scaling_truncf_p,
         x,
         scale,

@@ -101,7 +101,8 @@ def _codes_and_scales(
     largest = jnp.max(scale_rules.magnitude_codes(x), axis=-1)
     largest = _over_rows(largest, block_rows, lambda group: jnp.max(group, axis=-1))
     candidates = scale_rules.candidate_scales(
-        scale_rules.read_magnitude(largest, x.dtype),
+        largest,
+        x.dtype,
         format,
         scale_rule,
         tensor_scale,

@@ -15,6 +15,7 @@ from jax_mx.lowering_rules.portable import softfloat
 from jax_mx.lowering_rules.portable.softfloat import Number
 from jax_mx.primitives.noise import Strides, random_bits, wrapped
 from jax_mx.primitives.scaling_extf import repeat_blocks
+from jax_mx.primitives.tangents import warn_if_narrow
 
 
 def random_like(
@@ -52,14 +53,15 @@ def saturating_cast(
     return _narrowed(value, element, dtype, saturate=True, keep_inf=keep_inf, random=random)
 
 
-def tangent_cast(x: jax.Array, *, dtype: np.dtype, **_: Any) -> jax.Array:
+def tangent_cast(x: jax.Array, *, dtype: np.dtype, operation: str, **_: Any) -> jax.Array:
+    warn_if_narrow(operation, dtype)
     value = softfloat.read(x, softfloat.working_format(x.dtype))
     return softfloat.write(value, dtype, saturate=not is_wide(dtype))
 
 
-def e8m0_codes(exponent: jax.Array, source: Number) -> jax.Array:
-    """The codes of `2^exponent`, or NaN where `source` is not finite."""
-    codes = lax.clamp(np.int32(0), exponent + E8M0_BIAS, np.int32(E8M0_NAN - 1))
+def e8m0_codes(exponent: jax.Array, source: Number, limit: int = E8M0_BIAS) -> jax.Array:
+    """The codes of `2^min(exponent, limit)`, or NaN where `source` is not finite."""
+    codes = lax.clamp(np.int32(0), exponent + E8M0_BIAS, np.int32(limit + E8M0_BIAS))
     return jnp.where(source.is_inf | source.is_nan, E8M0_NAN, codes).astype(jnp.uint8)
 
 

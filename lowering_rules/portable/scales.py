@@ -10,7 +10,17 @@ import numpy as np
 from jax import lax
 
 from jax_mx import compat
-from jax_mx.formats import E4M3, E8M0_BIAS, F32, MIN_TENSOR_SCALE, Element, Format, float_element
+from jax_mx.formats import (
+    E4M3,
+    E8M0_BIAS,
+    F32,
+    MIN_TENSOR_SCALE,
+    Element,
+    Format,
+    float_element,
+    largest_exponent,
+    largest_factor,
+)
 from jax_mx.lowering_rules.portable import softfloat
 from jax_mx.lowering_rules.portable.elementwise import e8m0_codes
 from jax_mx.lowering_rules.portable.softfloat import Number
@@ -45,10 +55,11 @@ def tensor_scale(x: jax.Array, *, element: Element, batch_ndim: int, **_: Any) -
     codes = magnitude_codes(x)
     finite = jnp.where(codes > codes.dtype.type(float_element(x.dtype).max_code), 0, codes)
     largest = jnp.max(finite, axis=range(batch_ndim, x.ndim), initial=0)
-    scale = softfloat.divide(
-        _in_f32(read_magnitude(largest, x.dtype)), softfloat.constant(E4M3.max * element.max)
+    top = E4M3.max * element.max
+    scale = softfloat.divide(_in_f32(read_magnitude(largest, x.dtype)), softfloat.constant(top))
+    return settled(
+        jnp.clip(softfloat.write(scale, np.float32), MIN_TENSOR_SCALE, largest_factor(top))
     )
-    return settled(jnp.maximum(softfloat.write(scale, np.float32), MIN_TENSOR_SCALE))
 
 
 class TensorScale(NamedTuple):
@@ -59,19 +70,26 @@ class TensorScale(NamedTuple):
 
 
 def candidate_scales(
-    largest: Number, format: Format, rule: str, tensor_scale: TensorScale | None, stochastic: bool
+    magnitudes: jax.Array,
+    source: np.dtype,
+    format: Format,
+    rule: str,
+    tensor_scale: TensorScale | None,
+    stochastic: bool,
 ) -> list[jax.Array]:
     """Each block's stored scale; for "mse", every scale to try, the preferred one first."""
+    largest = read_magnitude(magnitudes, source)
     element, is_spoiled = format.element, largest.is_inf | largest.is_nan
     if format.scale == "e8m0":
-        return _e8m0_candidates(largest, element, rule)
+        return _e8m0_candidates(largest, element, rule, largest_exponent(element, source))
 
     def over(top: float, *, sticky: bool) -> Number:
         return softfloat.divide(_in_f32(largest), softfloat.constant(top), sticky=sticky)
 
     if tensor_scale is None:
-        scales = softfloat.write(over(element.max, sticky=True), np.float32)
-        return [spoiled(scales, format, is_spoiled)]
+        bits = softfloat.encode(over(element.max, sticky=True), F32)
+        bits = jnp.minimum(bits, largest_factor(element.max).view(np.uint32))
+        return [spoiled(bits.view(np.float32), format, is_spoiled)]
 
     def e4m3_code(top: float) -> jax.Array:
         scale = over(top, sticky=not tensor_scale.is_computed)
@@ -95,18 +113,18 @@ def candidate_scales(
     return [spoiled(code.astype(jnp.uint8), format, is_spoiled) for code in codes]
 
 
-def _e8m0_candidates(largest: Number, element: Element, rule: str) -> list[jax.Array]:
+def _e8m0_candidates(largest: Number, element: Element, rule: str, limit: int) -> list[jax.Array]:
     floor = largest.exponent - element.emax
     if rule == "mse":
         floor = jnp.clip(floor, -E8M0_BIAS, E8M0_BIAS)
-        return [e8m0_codes(floor + step, largest) for step in (0, -1, 1)]
+        return [e8m0_codes(floor + step, largest, limit) for step in (0, -1, 1)]
     up: Any = {
         "floor": False,
         "ceil": largest.exceeds(1),
         "rceil": largest.exceeds(element.max / 2.0**element.emax),
         "even": largest.reaches(2 - 2.0 ** -(element.mantissa_bits + 1)),
     }[rule]
-    return [e8m0_codes(floor + up, largest)]
+    return [e8m0_codes(floor + up, largest, limit)]
 
 
 def read_scales(scales: jax.Array, format: Format, work: Element = F32) -> Number:

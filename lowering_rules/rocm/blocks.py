@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jax_mx.array import MXArray
-from jax_mx.formats import E4M3, E8M0_NAN, Format
+from jax_mx.formats import E4M3, E8M0_BIAS, E8M0_NAN, Format, largest_exponent, largest_factor
 from jax_mx.lowering_rules.rocm import codes, convert, rounding
 from jax_mx.lowering_rules.rocm.builder import Buffer, Builder, Program, Unsupported
 from jax_mx.lowering_rules.rocm.codes import EXPONENT, QUIET_NAN, SIGN, Exponent, bits_of
@@ -74,7 +74,7 @@ class _Blocks:
         return buffer.load(self._row * 4, F32) if buffer else None
 
 
-def _e8m0_scale(largest: Value, format: Format, rule: str) -> Value:
+def _e8m0_scale(largest: Value, source: np.dtype, format: Format, rule: str) -> Value:
     """Each rule is a threshold on the mantissa, and adding `carry` turns that into an exponent."""
     element = format.element
     top_mantissa = int((element.max / 2.0**element.emax - 1) * 2**23)
@@ -84,7 +84,8 @@ def _e8m0_scale(largest: Value, format: Format, rule: str) -> Value:
         "rceil": 2**23 - 1 - top_mantissa,
         "even": 2 ** (22 - element.mantissa_bits),
     }[rule]
-    return (((largest + carry) >> 23).at_least(element.emax) - element.emax).at_most(E8M0_NAN - 1)
+    code = ((largest + carry) >> 23).at_least(element.emax) - element.emax
+    return code.at_most(E8M0_BIAS + largest_exponent(element, source))
 
 
 def _e4m3_scale(target: Target, ratio: Value, round_up: bool) -> Value:
@@ -98,6 +99,7 @@ def _e4m3_scale(target: Target, ratio: Value, round_up: bool) -> Value:
 def _encode(
     target: Target,
     values: Value,
+    source: np.dtype,
     format: Format,
     rule: str,
     tensor_scale: Value | None,
@@ -107,12 +109,13 @@ def _encode(
     element = format.element
     largest = (values.view(I32) & (SIGN - 1)).largest()
     if format.scale == "e8m0":
-        scale, nan = _e8m0_scale(largest, format, rule), E8M0_NAN
+        scale, nan = _e8m0_scale(largest, source, format, rule), E8M0_NAN
         words = rounding.encode_finite(target, values, element, Exponent.from_e8m0(scale), random)
     else:
         exact = largest.view(F32) / element.max
         if tensor_scale is None:
-            scale, divisor, nan = exact.view(I32), exact, QUIET_NAN
+            scale = exact.view(I32).at_most(int(largest_factor(element.max).view(np.int32)))
+            divisor, nan = scale.view(F32), QUIET_NAN
         else:
             scale = _e4m3_scale(target, exact / tensor_scale, random is not None)
             divisor, nan = codes.decode(scale, E4M3) * tensor_scale, E4M3.nan_code
@@ -166,7 +169,7 @@ def _quantize(
         count, tensor_scale = format.block_size, blocks.tensor_scale(tensor_scales)
         values = codes.decode_dtype(codes.unpack(source.load(), source.bits, count), x.dtype)
         random = noise.along(blocks.first, count, strides[axis]) if noise and strides else None
-        words, scale = _encode(target, values, format, scale_rule, tensor_scale, random)
+        words, scale = _encode(target, values, x.dtype, format, scale_rule, tensor_scale, random)
         if name == "quantize":
             blocks.data().store(words)
             blocks.scale().store(scale.splat(1))

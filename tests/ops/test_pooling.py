@@ -66,9 +66,10 @@ def test_gradients_pass_straight_through(operator, expected):
     assert jax.jit(jax.grad(loss))(column([1, 2, 3], np.float32)).ravel().tolist() == expected
 
 
-def test_an_average_needs_a_sum_that_fits_in_f32():
+def test_an_average_is_finite_where_its_sum_is_not():
     assert ops.avg_pool(column([1e38, 1e38], np.float32), (2,)).item() == np.float32(1e38)
-    assert ops.avg_pool(column([3e38, 3e38], np.float32), (2,)).item() == np.inf
+    averages = ops.avg_pool(column([3e38, 3e38, np.inf, 1e-37, 1e-37], np.float32), (2,))
+    assert averages.ravel().tolist() == np.float32([3e38, np.inf, np.inf, 1e-37]).tolist()
 
 
 def test_a_narrow_gradient_warns_and_reaches_the_largest_value():

@@ -55,7 +55,7 @@ class TileQuantizer {
         format_(p.q.format),
         tiling_(tiling),
         reader_(reader),
-        chooser_(format_, p.rule, p.noise.seeds),
+        chooser_(format_, p.x.element, p.rule, p.noise.seeds),
         encoder_(format_.element) {
     thread_local Scratch scratch;
     const int64_t size = RoundUp(tiling.capacity(), 16), small = RoundUp(size / 8 + kChunk, 16);

@@ -50,7 +50,7 @@ class ColumnQuantizer {
         row_(plane * p.inner + column),
         origin_(plane * p.q.length * p.inner + column),
         columns_(columns),
-        chooser_(p.q.format, p.rule, kStochastic),
+        chooser_(p.q.format, p.x.element, p.rule, kStochastic),
         encoder_(p.q.format.element),
         b_(ThreadBuffers()) {
     std::fill_n(b_.zeros, RoundUp(columns, kLanes), 0.0f);

@@ -11,10 +11,11 @@ MX_INLINE F ApplyFactor(F x, F factor, bool divide) { return divide ? x / factor
 
 class ScaleChooser {
  public:
-  ScaleChooser(const Format& format, ScaleRule rule, bool stochastic)
+  ScaleChooser(const Format& format, const Element& source, ScaleRule rule, bool stochastic)
       : type_(format.scale),
         max_(format.element.max()),
         emax_(std::ilogb(max_)),
+        limit_(Limit(format, source)),
         bump_(Bump(format.element, rule)),
         candidates_(rule != ScaleRule::kMse     ? 1
                     : type_ == ScaleType::kE8M0 ? 3
@@ -34,9 +35,10 @@ class ScaleChooser {
       const I bits = Min(largest, Splat(kExponentMask));
       const I normal = bits < 0x800000 ? I((U(bits) << 1) - 0x800000) : bits;
       const I code = Max(((normal + bump_) >> 23) - emax_, I{}) + step;
-      return finite ? Min(Max(code, I{}), Splat(254)) : Splat(255);
+      return finite ? Min(Max(code, I{}), Splat(limit_)) : Splat(255);
     }
-    if (type_ == ScaleType::kF32) return finite ? I(F(largest) / max_) : Splat(kQuietNan);
+    if (type_ == ScaleType::kF32)
+      return finite ? Min(I(F(largest) / max_), Splat(limit_)) : Splat(kQuietNan);
     const float top = candidate == 3 ? std::ldexp(1.0f, emax_) : max_;
     const I wanted = Magnitude(F(largest) / top / tensor_scale);
     I code = e4m3_.Nearest(wanted);
@@ -62,6 +64,14 @@ class ScaleChooser {
   }
 
  private:
+  // The largest stored E8M0 or f32 scale under which every element is finite in `source`.
+  static int32_t Limit(const Format& format, const Element& source) {
+    const float top = format.element.max();
+    if (format.scale == ScaleType::kE8M0) return 127 + source.bias - std::ilogb(top);
+    const float factor = kF32.max() / top;
+    return BitsOf(factor) - std::isinf(factor * top);
+  }
+
   // Added to a float's bits, this carries into the exponent where the rule steps up.
   static int32_t Bump(const Element& e, ScaleRule rule) {
     constexpr int32_t kMantissa = 0x7fffff;
@@ -72,7 +82,7 @@ class ScaleChooser {
 
   ScaleType type_;
   float max_;
-  int32_t emax_, bump_, candidates_;
+  int32_t emax_, limit_, bump_, candidates_;
   bool round_up_;
   Encoder e4m3_;
 };
