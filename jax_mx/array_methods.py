@@ -1,4 +1,4 @@
-"""The methods of `MXArray` that move it or multiply it. Importing this module adds them."""
+"""The methods that move or multiply a packed array. Importing this module adds them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jax_mx.array import MXArray, checked
+from jax_mx.array import MXArray, RotatedArray, checked, packed_of, with_packed
 from jax_mx.moves import indexing, shaping
 from jax_mx.products import scaled_matmul
 
@@ -32,10 +32,10 @@ def transpose(self: MXArray, *axes: Any) -> MXArray:
     >>> mx.quantize(jnp.ones((2, 3, 32)), mx.mxfp4).transpose(2, 0, 1)
     MXArray(float32[32,2,3], mxfp4, axis=-3)
     """
-    x = checked("MXArray.transpose", self)
+    x = checked("MXArray.transpose", packed_of(self))
     order = axes[0] if len(axes) == 1 else axes or None
     order = range(x.ndim)[::-1] if order is None else order
-    return shaping.transpose("MXArray.transpose", x, order)
+    return with_packed(self, shaping.transpose("MXArray.transpose", x, order))
 
 
 def reshape(self: MXArray, *shape: Any) -> MXArray:
@@ -57,7 +57,10 @@ def __getitem__(self: MXArray, index: Any) -> MXArray:
     >>> mx.quantize(jnp.ones((100, 64)), mx.mxfp4)[jnp.array([7, 7, 2]), 32:]
     MXArray(float32[3,32], mxfp4, axis=-1)
     """
-    return indexing.read("MXArray[...]", checked("MXArray[...]", self), index)
+    operation = f"{type(self).__name__}[...]"
+    checked(operation, packed_of(self))
+    read: Any = indexing.read if isinstance(self, MXArray) else indexing.read_rotated
+    return read(operation, self, index)
 
 
 def at(self: MXArray) -> _At:
@@ -115,7 +118,10 @@ class _At:
         )
 
 
-for _method in (transpose, reshape, __getitem__, __iter__, __matmul__, __rmatmul__):
-    setattr(MXArray, _method.__name__, _method)
-for _getter in (T, mT, at):
-    setattr(MXArray, _getter.__name__, property(_getter))
+for _class in (MXArray, RotatedArray):
+    for _method in (transpose, __getitem__, __iter__, __matmul__, __rmatmul__):
+        setattr(_class, _method.__name__, _method)
+    for _getter in (T, mT):
+        setattr(_class, _getter.__name__, property(_getter))
+for _name, _member in (("reshape", reshape), ("at", property(at))):
+    setattr(MXArray, _name, _member)

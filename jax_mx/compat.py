@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -81,9 +82,9 @@ def mesh_axes(ctx: mlir.LoweringRuleContext) -> tuple[int, dict[Any, int], froze
 
 
 def is_device_local(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the operands are whole on one device: no mesh, or a fully manual `shard_map`."""
+    """Whether the operands are whole on one device: every mesh axis is manual, or has size 1."""
     count, shape, manual = mesh_axes(ctx)
-    return manual == set(shape) if shape else count == 1
+    return count == math.prod(shape[name] for name in manual)
 
 
 def as_varying(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
@@ -153,6 +154,6 @@ def equation_context(eqn: Any) -> Any:
     return eqn.ctx.manager
 
 
-def is_transposed(eqn: Any) -> bool:
-    """Whether a jaxpr's equation was traced as part of a backward pass."""
-    return "transpose(" in str(eqn.source_info.name_stack)
+def is_derivative(eqn: Any) -> bool:
+    """Whether a jaxpr's equation was traced under `jax.jvp`, `jax.grad` or their kin."""
+    return any(name in str(eqn.source_info.name_stack) for name in ("jvp(", "transpose("))

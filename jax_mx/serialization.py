@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jax_mx import recipe
 from jax_mx.array import MXArray, RotatedArray, rotated
+from jax_mx.array.mxarray import symbolic_length
 from jax_mx.formats import Format
 
 # A pickle names the module of each class, and these are the names in those of release 0.1.0.
@@ -20,6 +21,8 @@ sys.modules["jax_mx.training.recipe"] = recipe
 
 def _describe_array(static: tuple[Any, ...]) -> bytes:
     format, dtype, axis, length = static
+    if jax.export.is_symbolic_dim(length):
+        raise ValueError(symbolic_length("export", length, format))
     fields = [format.element.name, format.block_size, format.scale, dtype.name, axis, length]
     return json.dumps(fields, default=int).encode()
 

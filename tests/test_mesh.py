@@ -236,6 +236,22 @@ def test_mixed_axes_and_arrays_placed_without_a_current_mesh(second):
     assert_is_product(q @ W, q, W)
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (1, 2), (2, 2)], ids=str)
+@pytest.mark.parametrize("first", ["Explicit", "manual"])
+def test_auto_axes_of_any_size_beside_others_on_the_current_mesh(first, shape):
+    def rounded(x):
+        return mx.fake_quantize(x, mx.mxfp4)
+
+    kind = AxisType.Explicit if first == "Explicit" else AxisType.Auto
+    mesh, rows = make_mesh(kind, AxisType.Auto, shape=shape), jax.P("a")
+    with jax.set_mesh(mesh):
+        if first == "manual":
+            rounded = jax.shard_map(rounded, in_specs=rows, out_specs=rows, axis_names={"a"})
+        result, collectives, used_kernel = run(rounded, place(mesh, X, "a"))
+    assert_same_bits(result, oracle.fake_quantize(X, mx.mxfp4))
+    assert used_kernel and not collectives
+
+
 def test_an_array_that_was_never_placed_still_gets_the_kernel():
     w, mesh = packed(W, mx.mxfp4, axis=0), make_mesh(AxisType.Explicit, AxisType.Explicit)
     with jax.set_mesh(mesh):

@@ -205,3 +205,16 @@ def test_packed_arguments_survive_serializing():
     function = jax.jit(lambda *arrays: (arrays, [mx.dequantize(x) for x in arrays]))
     blob = jax.export.export(function)(*arguments).serialize()
     assert_same(jax.export.deserialize(blob).call(*arguments), function(*arguments))
+
+
+def test_a_packed_result_of_an_export_needs_whole_blocks():
+    def exported(shape):
+        like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+        return jax.export.export(jax.jit(lambda x: mx.quantize(x, mx.mxfp4)))(like)
+
+    x = jnp.ones((2, 64))
+    assert jax.export.deserialize(exported("2, 32*k").serialize()).call(x).shape == x.shape
+    with pytest.raises(ValueError, match=r"Make it 32\*k"):
+        exported("2, k").serialize()
+    with pytest.raises(ValueError, match=r"Make it 32\*k"):
+        mx.dequantize(exported("2, k").call(x))

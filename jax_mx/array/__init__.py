@@ -10,11 +10,10 @@ from jax_mx.array.mxarray import (
     leaves_of,
     length_of,
     map_leaves,
-    partition_specs,
     rows_of,
     to_stored,
 )
-from jax_mx.array.rotated import RotatedArray, is_packed
+from jax_mx.array.rotated import RotatedArray, is_packed, packed_of, partition_specs, with_packed
 
 __all__ = [
     "MXArray",
@@ -28,7 +27,9 @@ __all__ = [
     "leaves_of",
     "length_of",
     "map_leaves",
+    "packed_of",
     "partition_specs",
     "rows_of",
     "to_stored",
+    "with_packed",
 ]

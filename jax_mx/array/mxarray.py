@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx import checks
@@ -217,6 +216,13 @@ def as_operand(operation: str, name: str, x: Any, dense: Any = checks.wide_array
     return checked(operation, x) if isinstance(x, MXArray) else dense(operation, name, x)
 
 
+def symbolic_length(operation: str, length: Any, format: Format) -> str:
+    return (
+        f"{operation}: a packed array cannot enter or leave an exported function with a block axis "
+        f"of symbolic size {length}, which may be ragged. Make it {format.block_size}*{length}."
+    )
+
+
 def checked(operation: str, q: Any) -> MXArray:
     """Return `q`, if it is an `MXArray` whose leaves fit one another and its static part."""
     if not isinstance(q, MXArray):
@@ -253,6 +259,8 @@ def checked(operation: str, q: Any) -> MXArray:
     length = blocks * format.block_size if length is None else length
     if isinstance(length, float | str):
         raise TypeError(f"{operation}: length must be an integer, got {length!r}.")
+    if jax.export.is_symbolic_dim(length) and isinstance(blocks, int):
+        raise ValueError(symbolic_length(operation, length, format))
     if length < 0 or format.blocks(length) != blocks:
         raise ValueError(
             f"{operation}: length {length} does not end in the last of {blocks} blocks of "
@@ -277,23 +285,3 @@ def checked(operation: str, q: Any) -> MXArray:
             "Leave MXArray leaves out of tree-wide casts."
         )
     return q
-
-
-def partition_specs(q: MXArray, spec: PartitionSpec) -> MXArray:
-    """Turn a PartitionSpec over `q.shape` into a pytree like `q` with one spec per leaf.
-
-    >>> q = mx.quantize(jnp.ones((64, 8)), mx.nvfp4, axis=0)
-    >>> specs = mx.partition_specs(q, jax.P(None, "model"))
-    >>> tuple(specs.data), tuple(specs.tensor_scale)
-    (('model', None), ('model',))
-    """
-    checked("partition_specs", q)
-    if not isinstance(spec, PartitionSpec):
-        raise TypeError(f"partition_specs: expected a PartitionSpec, got {spec!r}. Use jax.P(...).")
-    if len(spec) > len(q.shape):
-        raise ValueError(
-            f"partition_specs: {spec} has more entries than the shape {q.shape}. "
-            "Give at most one per axis."
-        )
-    stored = to_stored((*spec.partitions, *[None] * (q.ndim - len(spec))), q.axis)
-    return jax.tree.map(lambda leaf: spec.update(partitions=stored[: len(leaf.shape)]), q)

@@ -1,4 +1,4 @@
-"""Errors for treating an `MXArray` as an array of values.
+"""Errors for treating a packed array as an array of values.
 
 They are attached at run time, so that type checkers go on reporting the same mistakes.
 """
@@ -29,11 +29,12 @@ def _ufunc(q: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) ->
 
 
 def _missing(q: Any, name: str) -> Any:
+    kind = type(q).__name__
     if name == "block_until_ready":
-        raise AttributeError(f"MXArray has no `{name}`. It is a pytree: call jax.{name}(q).")
+        raise AttributeError(f"{kind} has no `{name}`. It is a pytree: call jax.{name}(q).")
     on_arrays = hasattr(jax.Array, name) and hasattr(np.ndarray, name) and name[0] != "_"
     if (on_arrays or name == "dequantize") and not hasattr(type(q), name):
-        raise AttributeError(f"MXArray has no `{name}`, since it {_ADVICE}")
+        raise AttributeError(f"{kind} has no `{name}`, since it {_ADVICE}")
     return object.__getattribute__(q, name)  # Raises the original error again.
 
 

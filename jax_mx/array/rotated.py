@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from jax_mx.array.mxarray import MXArray
+from jax_mx.array.mxarray import MXArray, checked, to_stored
+from jax_mx.array.refusals import with_refusals
 from jax_mx.recipe import Hadamard
 
 _STATIC = {"static": True}
 
 
+@with_refusals
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class RotatedArray:
     """A weight that was rotated along its block axis and then packed, by `quantize_tree`.
 
-    It stands for the weight before rotation: `quantized` rotates whatever it is multiplied with,
-    and `dequantize` undoes the rotation. It is a pytree, which `mx.save` stores with its rotation,
-    and it has no operators of its own.
+    It stands for the weight before rotation: a product rotates whatever it is multiplied with, and
+    `dequantize` undoes the rotation. It can be multiplied with `@`, transposed and indexed, along
+    the block axis in whole runs. It is a pytree, which `mx.save` stores with its rotation.
 
     >>> w = mx.quantize_tree(jnp.ones((40, 2)), mx.mxfp8, hadamard=mx.Hadamard(32))
     >>> w.shape, w.packed.shape
@@ -52,17 +55,55 @@ class RotatedArray:
         """The size of the packed leaves."""
         return self.packed.nbytes
 
-    def __matmul__(self, other: Any) -> NoReturn:
-        raise TypeError(
-            "A RotatedArray needs its inputs rotated too. Pass it as an argument to "
-            "mx.quantized(fn), or call mx.dequantize."
-        )
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self.packed.ndim
 
-    __rmatmul__ = __matmul__
+    def __len__(self) -> int:
+        return self.shape[0]
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        raise TypeError("A RotatedArray holds packed codes. Call mx.dequantize.")
+    if TYPE_CHECKING:  # These need the moves and the product, so `array_methods.py` adds them.
+
+        @property
+        def T(self) -> RotatedArray: ...
+        @property
+        def mT(self) -> RotatedArray: ...
+        def transpose(self, *axes: Any) -> RotatedArray: ...
+        def __getitem__(self, index: Any) -> RotatedArray: ...
+        def __matmul__(self, other: Any) -> jax.Array: ...
+        def __rmatmul__(self, other: Any) -> jax.Array: ...
 
 
 def is_packed(x: Any) -> bool:
     return isinstance(x, MXArray | RotatedArray)
+
+
+def packed_of(w: Any) -> MXArray:
+    """An `MXArray`, or the one that a node such as `RotatedArray` holds as `packed`."""
+    return getattr(w, "packed", w)
+
+
+def with_packed(w: Any, q: MXArray) -> Any:
+    """`w`, after a move that made `q` of its packed array."""
+    return q if isinstance(w, MXArray) else dataclasses.replace(w, packed=q)
+
+
+def partition_specs(q: MXArray | RotatedArray, spec: PartitionSpec) -> Any:
+    """Turn a PartitionSpec over `q.shape` into a pytree like `q` with one spec per leaf.
+
+    >>> q = mx.quantize(jnp.ones((64, 8)), mx.nvfp4, axis=0)
+    >>> specs = mx.partition_specs(q, jax.P(None, "model"))
+    >>> tuple(specs.data), tuple(specs.tensor_scale)
+    (('model', None), ('model',))
+    """
+    axis = checked("partition_specs", packed_of(q)).axis
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(f"partition_specs: expected a PartitionSpec, got {spec!r}. Use jax.P(...).")
+    if len(spec) > len(q.shape):
+        raise ValueError(
+            f"partition_specs: {spec} has more entries than the shape {q.shape}. "
+            "Give at most one per axis."
+        )
+    stored = to_stored((*spec.partitions, *[None] * (q.ndim - len(spec))), axis)
+    return jax.tree.map(lambda leaf: spec.update(partitions=stored[: len(leaf.shape)]), q)

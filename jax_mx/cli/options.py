@@ -36,7 +36,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     patterns: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "GLOB"}
     parser.add_argument(
         "--include",
-        help="take these tensors (default: weight matrices, but not embeddings, heads or routers)",
+        help="take these tensors (default: layers' weights, and no tables, heads or routers)",
         **patterns,
     )
     parser.add_argument("--exclude", help="leave these tensors out", **patterns)
@@ -49,11 +49,14 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def selected(checkpoint: Checkpoint, arguments: argparse.Namespace) -> dict[str, int]:
+def selected(
+    checkpoint: Checkpoint, arguments: argparse.Namespace, any_shape: bool = True
+) -> dict[str, int]:
     """The input axis of each weight that the options of `add_selection` choose."""
     return weights.select_weights(
         checkpoint,
         include=arguments.include,
         exclude=arguments.exclude,
         input_axis=arguments.input_axis,
+        any_shape=any_shape,
     )

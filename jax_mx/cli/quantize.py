@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     layout = choose_layout(arguments.destination, arguments.layout)
     checkpoint = open_checkpoint(arguments.source, arguments.source_layout)
-    axes = options.selected(checkpoint, arguments)
+    axes = options.selected(checkpoint, arguments, any_shape=layout.any_axis)
     format = FORMATS[arguments.format]
     checkpoint = transforms.quantize_weights(checkpoint, axes, format, arguments.scale_rule)
     convert.write_and_report(

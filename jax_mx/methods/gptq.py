@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 
 from jax_mx import checks
 from jax_mx.array import MXArray, to_stored
-from jax_mx.formats import Format, as_format, as_scale_rule
+from jax_mx.formats import E8M0_BIAS, E8M0_NAN, Format, as_format, as_scale_rule, largest_exponent
+from jax_mx.methods.hessians import shrunk
 from jax_mx.primitives.block_scales import scale_values
 from jax_mx.primitives.quantize import fake_quantize, quantize
 from jax_mx.primitives.tensor_scale import computed_tensor_scale
@@ -38,6 +39,9 @@ def gptq(
     the mean of its diagonal is added to the diagonal. Each block's scale comes from `scale_rule`,
     once the block has absorbed the earlier errors. The work is done in f32.
 
+    A Hessian from few inputs is trusted less, down to rounding to nearest. One from
+    `gather_hessians` knows their number; for any other, that is told from its rank.
+
     A Hessian that is not finite and positive semi-definite raises an error; under a transformation
     it gives NaN. There is no gradient.
 
@@ -50,7 +54,7 @@ def gptq(
     w = checks.wide_array("gptq", "w", w)
     format = as_format("gptq", format)
     axis = checks.axis_from_end("gptq", axis, w.shape)
-    hessian = checked_hessian(hessian, w.shape, axis)
+    counts, hessian = getattr(hessian, "counts", None), checked_hessian(hessian, w.shape, axis)
     if not isinstance(damping, int | float | np.floating) or not 0 <= damping < float("inf"):
         raise ValueError(
             f"gptq: damping must be a number from 0 up, such as 0.01, got {damping!r}."
@@ -58,7 +62,7 @@ def gptq(
     scale_rule = as_scale_rule("gptq", format, scale_rule)
     if not w.size:
         return quantize(w, format, axis=axis, scale_rule=scale_rule)
-    q, is_definite = _gptq(w, hessian, float(damping), format, axis, scale_rule)
+    q, is_definite = _gptq(w, hessian, counts, float(damping), format, axis, scale_rule)
     if not isinstance(is_definite, jax.core.Tracer) and not is_definite:
         raise ValueError(
             f"gptq: with damping={damping}, the Hessian is not finite and positive definite. "
@@ -80,24 +84,32 @@ def checked_hessian(hessian: Any, shape: tuple[int, ...], axis: int) -> jax.Arra
     return hessian
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _gptq(
-    w: jax.Array, hessian: jax.Array, damping: float, format: Format, axis: int, rule: str
+    w: jax.Array,
+    hessian: jax.Array,
+    counts: Any,
+    damping: float,
+    format: Format,
+    axis: int,
+    rule: str,
 ) -> tuple[MXArray, jax.Array]:
     *rows, length = to_stored(w.shape, axis)
     values = jnp.moveaxis(w, axis, -1).astype(jnp.float32)
     tensor_scale = computed_tensor_scale(values, format) if format.has_tensor_scale else None
     hessians = hessian.astype(jnp.float32).reshape(-1, length, length)
 
-    def layer(operands: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    counts = None if counts is None else counts.astype(jnp.float32).reshape(-1)
+
+    def layer(operands: tuple[Any, ...]) -> tuple[jax.Array, ...]:
         padding = -length % format.block_size
-        factor = _upper_factor(operands[1], damping, padding)
+        factor = _upper_factor(shrunk(*operands[1:]), damping, padding)
         is_definite = jnp.isfinite(factor).all()
         matrix = jnp.where(is_definite, jnp.pad(operands[0].T, ((0, padding), (0, 0))), jnp.nan)
-        return *_round_matrix(matrix, factor, format, rule, tensor_scale), is_definite
+        return *_round_matrix(matrix, factor, format, rule, tensor_scale, w.dtype), is_definite
 
     targets, scales, is_definite = lax.map(
-        layer, (values.reshape(len(hessians), -1, length), hessians)
+        layer, (values.reshape(len(hessians), -1, length), hessians, counts)
     )
     targets, scales = targets.reshape(*rows, -1)[..., :length], scales.reshape(*rows, -1)
     q = quantize(targets, format, scales=scales, tensor_scale=tensor_scale)
@@ -114,7 +126,7 @@ def _upper_factor(hessian: jax.Array, damping: float, padding: int) -> jax.Array
 
 
 def _round_matrix(
-    w: jax.Array, factor: jax.Array, format: Format, rule: str, tensor_scale: Any
+    w: jax.Array, factor: jax.Array, format: Format, rule: str, tensor_scale: Any, dtype: Any
 ) -> tuple[jax.Array, jax.Array]:
     """For `w[K, N]`: each value `[N, K]` as it was when it was rounded, and the scales.
 
@@ -130,6 +142,8 @@ def _round_matrix(
         original = lax.dynamic_slice_in_dim(w, start, size)
         target = original + _matmul(_matmul(columns, inverse).T, errors)
         q = quantize(target, format, axis=0, scale_rule=rule, tensor_scale=tensor_scale)
+        if format.scale != "e4m3":  # The scale was chosen in f32, but must suit the weight's dtype.
+            q = dataclasses.replace(q, scales=_finite_in(dtype, q))
         scales = scale_values(q)
         options: Any = {"axis": 0, "scales": scales, "tensor_scale": tensor_scale}
         moved, rounded = _round_block(
@@ -140,6 +154,15 @@ def _round_matrix(
 
     _, (moved, scales) = lax.scan(block, jnp.zeros_like(w), jnp.arange(0, length, size))
     return moved.reshape(length, outputs).T, scales.T
+
+
+def _finite_in(dtype: Any, q: MXArray) -> jax.Array:
+    """The scales of `q`, capped so that no element overflows `dtype`."""
+    element = q.format.element
+    if q.format.scale == "f32":
+        return jnp.minimum(q.scales, float(jnp.finfo(dtype).max) / element.max).astype(np.float32)
+    capped = jnp.minimum(q.scales, E8M0_BIAS + largest_exponent(element, dtype))
+    return jnp.where(q.scales == E8M0_NAN, q.scales, capped)
 
 
 def _round_block(

@@ -1,8 +1,9 @@
-"""How the interpreter enters jit, remat, scan, while and cond: it builds each one anew."""
+"""How the interpreter enters jit, remat, loops, branches and shard_map: it builds each one anew."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,40 +12,33 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_mx import compat
+from jax_mx.array import MXArray, RotatedArray, length_of, packed_of, partition_specs
 from jax_mx.models import custom_derivatives
+from jax_mx.models.agreement import Agreement, Disagreed, retried
 from jax_mx.models.interpreter import Interpreter, Key, fold
-from jax_mx.models.weight import block_axis, dense, is_weight
+from jax_mx.models.values import Kind, Value, block_axis
+from jax_mx.primitives.sharding import shard_count
 
 
-def _dense(values: Sequence[Any]) -> list[Any]:
-    return [dense(x) for x in values]
-
-
-def _jit(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> list[Any]:
+def _jit(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
     """The body is inlined, so that a weight that it only slices or casts comes out packed."""
-
-    def placed(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
-        return [
-            _placed(x, sharding) if isinstance(sharding, jax.NamedSharding) else x
-            for x, sharding in zip(values, shardings, strict=True)
-        ]
-
-    results = run.evaluate(eqn.params["jaxpr"], placed(operands, eqn.params["in_shardings"]), key)
-    return placed(results, eqn.params["out_shardings"])
+    inputs = list(map(_placed, operands, eqn.params["in_shardings"]))
+    results = run.evaluate(eqn.params["jaxpr"], inputs, key)
+    return list(map(_placed, results, eqn.params["out_shardings"]))
 
 
-def _placed(x: Any, sharding: jax.NamedSharding) -> Any:
-    """On Explicit axes the types already hold the sharding. A weight's leaves keep their own."""
-    if is_weight(x) or sharding.mesh.explicit_axes:
+def _placed(x: Value, sharding: Any) -> Value:
+    """On Explicit axes the types already hold the sharding. Packed leaves keep their own."""
+    if x.is_packed or not isinstance(sharding, jax.NamedSharding) or sharding.mesh.explicit_axes:
         return x
-    return lax.with_sharding_constraint(x, sharding)
+    return dataclasses.replace(x, array=lax.with_sharding_constraint(x.array, sharding))
 
 
-def _call(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> list[Any]:
+def _call(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
     return run.evaluate(eqn.params["call_jaxpr"], operands, key)
 
 
-def _remat(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> list[Any]:
+def _remat(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
     prevent_cse = eqn.params["prevent_cse"]
     return jax.checkpoint(
         lambda operands, key: run.evaluate(eqn.params["jaxpr"], operands, key),
@@ -53,58 +47,112 @@ def _remat(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> li
     )(operands, key)
 
 
-def _scan(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> list[Any]:
+def _scan(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
     fixed, carried = compat.scan_operand_counts(eqn)
-    constants, initial = operands[:fixed], _dense(operands[fixed : fixed + carried])
-    # A leaf's first axis is the weight's, unless the blocks lie along that one.
+    constants, initial = operands[:fixed], operands[fixed : fixed + carried]
+    # A leaf's first axis is the array's, unless the blocks lie along that one.
     stacked = [
-        dense(x) if is_weight(x) and block_axis(x) == 0 else x for x in operands[fixed + carried :]
+        run.coverage.taken_apart(x) if x.is_packed and block_axis(x.array) == 0 else x
+        for x in operands[fixed + carried :]
     ]
+    agreed = Agreement()
 
-    def body(carry: list[Any], sliced: tuple[list[Any], Any]) -> tuple[list[Any], list[Any]]:
+    def body(carry: list[Value], sliced: tuple[list[Value], Any]) -> tuple[Any, Any]:
         values, step = sliced
-        inputs = [*constants, *carry, *values]
-        results = _dense(run.evaluate(eqn.params["jaxpr"], inputs, fold(key, step)))
-        return results[:carried], results[carried:]
+        results = run.evaluate(eqn.params["jaxpr"], [*constants, *carry, *values], fold(key, step))
+        return agreed(results[:carried]), results[carried:]
 
     steps = None if key is None else jnp.arange(eqn.params["length"])
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    final, outputs = lax.scan(body, initial, (stacked, steps), **options)
+    final, outputs = retried(lambda: lax.scan(body, agreed(initial), (stacked, steps), **options))
     return [*final, *outputs]
 
 
-def _while(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> list[Any]:
+def _while(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
     first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
+    second, agreed = first + eqn.params["body_nconsts"], Agreement()
 
-    def proceed(state: tuple[list[Any], Any]) -> Any:
+    def proceed(state: tuple[list[Value], Any]) -> Any:
         carry, step = state
         inputs = [*operands[:first], *carry]
-        return run.evaluate(eqn.params["cond_jaxpr"], inputs, fold(key, 2 * step))[0]
+        return run.evaluate(eqn.params["cond_jaxpr"], inputs, fold(key, 2 * step))[0].array
 
-    def body(state: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+    def body(state: tuple[list[Value], Any]) -> tuple[list[Value], Any]:
         carry, step = state
         inputs = [*operands[first:second], *carry]
         results = run.evaluate(eqn.params["body_jaxpr"], inputs, fold(key, 2 * step + 1))
-        return _dense(results), step + 1
+        return agreed(results), step + 1
 
-    return lax.while_loop(proceed, body, (_dense(operands[second:]), 0))[0]
+    return retried(lambda: lax.while_loop(proceed, body, (agreed(operands[second:]), 0))[0])
 
 
-def _cond(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> list[Any]:
-    def branch(jaxpr: Any) -> Any:
-        return lambda: _dense(run.evaluate(jaxpr, operands[1:], key))
+def _cond(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
+    agreed, platforms = Agreement(), eqn.params.get("branches_platforms")
 
-    branches = [branch(jaxpr) for jaxpr in eqn.params["branches"]]
-    platforms = eqn.params.get("branches_platforms")
-    if platforms is None:
-        return lax.switch(operands[0], branches)
-    choices = {
-        name: function
-        for names, function in zip(platforms, branches, strict=True)
-        for name in names or ("default",)
+    def branch(jaxpr: Any) -> Callable[[], list[Value]]:
+        return lambda: agreed(run.evaluate(jaxpr, operands[1:], key))
+
+    def choose() -> list[Value]:
+        branches = [branch(jaxpr) for jaxpr in eqn.params["branches"]]  # JAX caches old ones.
+        if platforms is None:
+            return lax.switch(operands[0].array, branches)
+        pairs = zip(platforms, branches, strict=True)
+        return lax.platform_dependent(**{p: f for names, f in pairs for p in names or ("default",)})
+
+    return retried(choose)
+
+
+def _shard_map(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
+    mesh, results = eqn.params["mesh"], list[Value]()
+    out_specs: list[Any] = [(spec, spec) for spec in eqn.params["out_specs"]]
+
+    def shardable(x: Value, spec: jax.P) -> Value:
+        """`x`, dequantized if its shards would cut a block or a rotated run."""
+        if not x.is_packed:
+            return x
+        w, entries = x.array, (*spec.partitions, *[None] * x.array.ndim)
+        q, shards = packed_of(w), shard_count(mesh, entries[block_axis(w)])
+        if shards == 1 or (q.length is None and q.scales.shape[-1] % shards == 0 and q is w):
+            return x
+        if isinstance(w, RotatedArray) and w.length == length_of(q):
+            run = w.length // shards
+            if run % w.hadamard.size == run % q.format.block_size == 0:
+                return dataclasses.replace(x, array=dataclasses.replace(w, length=run))
+        return x.unpacked()
+
+    def specs(x: Value, spec: Any) -> Value:
+        array = partition_specs(x.array, spec) if x.is_packed else spec
+        return dataclasses.replace(x, array=array, live=None if x.live is None else spec)
+
+    def body(shards: list[Value], key: Key) -> list[Any]:
+        found = run.evaluate(eqn.params["jaxpr"], shards, key)
+        results[:] = [x if _is_state(x) else x.unpacked() for x in found]
+        pairs = zip(results, eqn.params["out_specs"], strict=True)
+        wanted = [(specs(x, spec).array, spec) for x, spec in pairs]
+        if len(jax.tree.leaves(wanted)) != len(jax.tree.leaves(out_specs)):
+            out_specs[:] = wanted
+            raise Disagreed
+        return [(x.array, x.live) for x in results]
+
+    inputs = list(map(shardable, operands, eqn.params["in_specs"]))
+    options = {
+        "mesh": mesh,
+        "in_specs": (list(map(specs, inputs, eqn.params["in_specs"])), jax.P()),
+        "axis_names": eqn.params["newly_manual_axes"],
+        "check_vma": eqn.params["check_vma"],
     }
-    return lax.platform_dependent(**choices)
+    with compat.equation_context(eqn):
+        mapped = retried(
+            lambda: jax.shard_map(body, out_specs=[*out_specs], **options)(inputs, key)
+        )
+    return [
+        dataclasses.replace(x, array=array, live=live)
+        for x, (array, live) in zip(results, mapped, strict=True)
+    ]
+
+
+def _is_state(x: Value) -> bool:
+    return x.origin.kind is Kind.STATE and isinstance(x.array, MXArray)
 
 
 RULES = {
@@ -115,5 +163,6 @@ RULES = {
     "jit": _jit,
     "remat2": _remat,
     "scan": _scan,
+    "shard_map": _shard_map,
     "while": _while,
 }

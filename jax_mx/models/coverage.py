@@ -1,73 +1,69 @@
-"""Warn where `quantized` misses the recipe or the packed kernels, against its caller's hopes."""
+"""The errors of a call whose weights are packed along the wrong axis, or miss their recipe."""
 
 from __future__ import annotations
 
-import warnings
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jax_mx import compat
 from jax_mx.models import equations
-from jax_mx.models.origins import Origin, multiplies_weight
-from jax_mx.models.weight import block_axis, is_weight, packed_of
+from jax_mx.models.values import Value
+from jax_mx.recipe import Recipe
 
 
 class Coverage:
-    """What one call of a wrapped function did with its weights and its recipe."""
+    """What one call of a wrapped function did with its weights."""
 
-    def __init__(self, *, has_recipe: bool) -> None:
-        self._has_recipe = has_recipe
-        self._governed = self._in_backward_pass = False
-        self._warned: set[str] = set()
+    def __init__(self) -> None:
+        self.recipes: list[Recipe | None] = []
+        """That of each product so far that has a weight, or that follows a recipe without one."""
+        self._suited: set[Any] = set()
+        self._misused: dict[Any, str] = {}
 
-    def check(
-        self, eqn: JaxprEqn, operands: Sequence[Any], origins: Sequence[Origin], *, skipped: bool
-    ) -> None:
-        """`skipped` says that `eqn` runs as it is, on dense values."""
-        if self._has_recipe and equations.is_convolution(eqn) and Origin.WEIGHT in origins:
-            self._warn(
-                "a convolution dequantizes its packed weight, and runs without the recipe. Leave "
-                "that weight dense, or use the convolutions of mx.ops."
-            )
-        if not equations.multiplies(eqn):
-            return
-        self._in_backward_pass |= compat.is_transposed(eqn)
-        if self._has_recipe and self._in_backward_pass:
-            self._warn(
-                "fn takes a gradient itself, so its backward products do not follow the recipe's "
-                "input_grad and weight_grad. Write jax.grad(mx.quantized(loss, recipe))."
-            )
-        if skipped and multiplies_weight(eqn, origins):
-            self._warn(
-                "a packed weight was dequantized by arithmetic, or by a reshape, slice or join "
-                "across its blocks, so its product runs on dense values"
-                + (", without the recipe (see dense_products)" if self._has_recipe else "")
-                + ". Pack it as it is multiplied, or scale the product instead: 2 * (x @ w)."
-            )
-        if not skipped and equations.is_product(eqn):
-            self._governed = True
-            self._check_axes(eqn, operands)
+    def multiplied(self, eqn: JaxprEqn, factors: Sequence[Value]) -> None:
+        summed, batch = equations.numbers(eqn)
+        for w, axes in zip(factors, summed, strict=True):
+            if (source := w.origin.source) is None or not w.origin.is_rounded:
+                continue
+            # Attention contracts a cache of values along time, and its blocks along the head.
+            is_cache = batch[0] and not source.is_parameter
+            if w.axis is None or w.axis % w.array.ndim in axes or is_cache:
+                self._suited.add(source.place)
+            else:
+                self._misuse(w, f"contracts it along axis {axes[0] - w.array.ndim}")
 
-    def _check_axes(self, eqn: JaxprEqn, operands: Sequence[Any]) -> None:
-        for w, summed in zip(operands[:2], equations.summed_axes(eqn), strict=True):
-            if is_weight(w) and block_axis(w) not in summed and not self._in_backward_pass:
-                self._warn(
-                    f"a weight of shape {w.shape} is blocked along axis {packed_of(w).axis} but "
-                    f"contracted along {summed[0] - len(w.shape)}, which misses the fastest "
-                    "kernels. Give quantize_tree the axis that the model contracts: -2 for x @ w, "
-                    "-1 for w @ x."
-                )
+    def excuse(self, x: Value) -> None:
+        """Accept any axis for `x`, which is state, or which `fn` itself dequantizes."""
+        self._suited.add(x.origin.source and x.origin.source.place)
 
-    def finish(self) -> None:
-        if self._has_recipe and not self._governed and not self._warned:
-            self._warn(
-                "the recipe governed no matrix product. If the weights are dequantized before "
-                "they are multiplied, pass dense_products=True."
+    def taken_apart(self, w: Value) -> Value:
+        """Note that `fn` takes single entries along the block axis, and dequantize `w` for that."""
+        if w.array.shape[w.axis] != 1:
+            self._misuse(w, "looks up or scans its entries along that axis")
+        return dataclasses.replace(w, origin=w.origin.unchecked()).unpacked()
+
+    def _misuse(self, w: Value, use: str) -> None:
+        if (source := w.origin.source) is not None and source.place:
+            self._misused.setdefault(
+                source.place,
+                f"quantized: {source.path or 'a packed argument'}, where it has the shape "
+                f"{w.array.shape}, has its blocks along axis {w.axis}, but fn {use}. Values that "
+                "have nothing in common then share a scale, which costs accuracy. Pack it along "
+                "the axis that fn contracts, or a table along its rows, as with "
+                "select=mx.Rule(path, axis=-1); leave it dense; or to use it as it is, call "
+                "mx.dequantize on it inside fn.",
             )
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"quantized: {message}", stacklevel=2)
+    def finish(self, has_recipe: bool) -> None:
+        for place, message in self._misused.items():
+            if place not in self._suited:
+                raise ValueError(message)
+        if has_recipe and not self.recipes:
+            raise ValueError(
+                "quantized: the recipe governs no product, since none multiplies activations by a "
+                "weight. The weights are the leaves of fn if it is a module, or else of its first "
+                "argument, and all packed leaves. Give other arguments' numbers as `weights=`, or "
+                "pass dense_products=True to govern every product."
+            )

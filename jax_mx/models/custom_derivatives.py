@@ -9,6 +9,7 @@ The new function takes each operand twice: as `operands`, which are computed wit
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -20,14 +21,32 @@ from jax.extend.core import JaxprEqn
 
 from jax_mx import compat
 from jax_mx.models.interpreter import Interpreter, Key
-from jax_mx.models.weight import dense
+from jax_mx.models.values import Value, is_value
 
 
 def _primal(run: Interpreter, eqn: JaxprEqn) -> Callable[..., list[Any]]:
-    def primal(values: list[Any], operands: list[Any], key: Key) -> list[Any]:
-        return [dense(x) for x in run.evaluate(eqn.params["call_jaxpr"], operands, key)]
+    def primal(values: list[Any], operands: list[Value], key: Key) -> list[Any]:
+        return [x.dense() for x in run.evaluate(eqn.params["call_jaxpr"], operands, key)]
 
     return primal
+
+
+def _exactly(run: Interpreter, fn: Callable[..., Any], *args: Any) -> Any:
+    """Run a derivative rule, which must stay linear, and so follows no recipe."""
+    return dataclasses.replace(run, has_recipes=False).call(fn, args, None, Value.dense)
+
+
+def _forward_only(run: Interpreter, fn: Callable[[], Any]) -> Any:
+    """Call `fn`, which evaluates the function while its derivative is being taken."""
+    start, result = len(run.coverage.recipes), fn()
+    if any(r and (r.input_grad or r.weight_grad) for r in run.coverage.recipes[start:]):
+        raise ValueError(
+            "quantized: a weight is multiplied inside a custom_jvp or custom_vjp function, whose "
+            "own derivative would replace the recipe's input_grad and weight_grad. Move the "
+            "product out of it, or keep its derivative by giving that weight only the forward "
+            "product: select=mx.Rule(path, recipe=mx.Recipe(recipe.forward))."
+        )
+    return result
 
 
 def _original(eqn: JaxprEqn, operands: list[Any]) -> Callable[[dict[int, Any]], list[Any]]:
@@ -44,11 +63,11 @@ def custom_jvp_call(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: K
 
     def rule(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         moving = {i: t for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
-        pushed = (run.for_derivatives or run).call(push, (primals[1], moving), None)
-        return function(*primals), pushed
+        _forward_only(run, lambda: jax.eval_shape(_primal(run, eqn), *primals))
+        return function(*primals), _exactly(run, push, primals[1], moving)
 
     function.defjvp(rule, symbolic_zeros=True)
-    return function([dense(x) for x in operands], operands, key)
+    return function([x.dense() for x in operands], operands, key)
 
 
 def custom_vjp_call(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: Key) -> list[Any]:
@@ -61,16 +80,17 @@ def custom_vjp_call(run: Interpreter, eqn: JaxprEqn, operands: list[Any], key: K
         def linearized(operands: list[Any]) -> Any:
             return jax.vjp(_original(eqn, operands), {i: operands[i] for i in moving})
 
-        results, pullback = run.call(linearized, (operands,), key)
-        return [dense(x) for x in results], pullback
+        inside = dataclasses.replace(run, in_derivative=None)
+        results, pullback = _forward_only(run, lambda: inside.call(linearized, (operands,), key))
+        return [x.dense() if is_value(x) else x for x in results], pullback
 
     def backward(pullback: Any, cotangents: list[Any]) -> tuple[list[Any], None, None]:
         given = [_instantiated(x) for x in cotangents]
-        (pulled,) = (run.for_derivatives or run).call(lambda f: f(given), (pullback,), None)
-        return [dense(pulled.get(i)) for i in range(count)], None, None
+        (pulled,) = _exactly(run, lambda f: f(given), pullback)
+        return [pulled.get(i) for i in range(count)], None, None
 
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return function([dense(x) for x in operands], operands, key)
+    return function([x.dense() for x in operands], operands, key)
 
 
 def _instantiated(cotangent: Any) -> Any:

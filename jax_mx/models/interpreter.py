@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,13 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_mx import compat
-from jax_mx.models import equations, views
+from jax_mx.array import MXArray
+from jax_mx.array.stand_ins import DEQUANTIZED, standing_in
+from jax_mx.models import equations, origins, padding, views, writes
 from jax_mx.models.coverage import Coverage
-from jax_mx.models.origins import Origin, Origins
-from jax_mx.models.weight import dense, dense_type, is_weight
+from jax_mx.models.values import Kind, Origin, Value, is_value
+from jax_mx.primitives.dequantize import dequantize_p
+from jax_mx.recipe import Recipe
 
 Key = jax.Array | None
 
@@ -25,91 +29,164 @@ def fold(key: Key, index: Any) -> Key:
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """Sends matrix products to `multiply`, and dequantizes a weight where nothing else applies."""
+    """Sends products to `multiply`, and dequantizes an array where nothing else applies."""
 
-    multiply: Callable[[JaxprEqn, Any, Any, Key], jax.Array]
-    """Takes a `dot_general` equation, its operands and a key of its own."""
-    grouped: Callable[[JaxprEqn, list[Any], Key], jax.Array]
-    """The same for a `ragged_dot_general` equation."""
-    rules: Mapping[str, Callable[[Interpreter, JaxprEqn, list[Any], Key], Sequence[Any]]]
+    multiply: Callable[[JaxprEqn, list[Value], int, Recipe | None, Key], jax.Array]
+    """Takes a product's equation and operands, and its weight's side, recipe and key."""
+    rules: Mapping[str, Callable[[Interpreter, JaxprEqn, list[Value], Key], Sequence[Any]]]
     """By name, how to evaluate the primitives that hold jaxprs."""
+    coverage: Coverage = dataclasses.field(default_factory=Coverage)
+    has_recipes: bool = False
+    recipe: Recipe | None = None
+    """That of a packed array that the function closes over, and of `dense_products`."""
     dense_products: bool = False
-    """Whether `multiply` also takes the products that have no weight."""
-    for_derivatives: Interpreter | None = None
-    """What runs a custom derivative rule, which must stay linear. None means this one."""
-    coverage: Coverage | None = None
-    """Watches for products that miss the recipe or the kernels."""
-    origins: Sequence[Origin] = ()
-    """Those of the operands of the equation whose body this evaluates, for `coverage`."""
+    in_derivative: bool | None = False
+    """Whether the function differentiates what is being evaluated. None if the caller does."""
+    before: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """By path, how many products each weight was in before this body. They number its keys."""
+    after: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def call(
         self, fn: Callable[..., Any], args: Sequence[Any], key: Key, finish: Any = lambda x: x
     ) -> Any:
-        """`fn(*args)`, for pytrees that may hold weights. Each array of the result is finished."""
-        leaves, structure = jax.tree.flatten(tuple(args), is_leaf=is_weight)
-        weights = {i: leaf for i, leaf in enumerate(leaves) if is_weight(leaf)}
+        """`fn(*args)`, for pytrees that may hold `Value`s. Each array of the result is finished."""
+        leaves, structure = jax.tree.flatten(tuple(args), is_leaf=is_value)
+        followed = {i: leaf for i, leaf in enumerate(leaves) if is_value(leaf)}
         returned = []
 
         def traced(*stand_ins: jax.Array) -> list[jax.Array]:
-            given = dict(zip(weights, stand_ins, strict=True))
+            given = dict(zip(followed, stand_ins, strict=True))
             inputs = [given.get(i, x) for i, x in enumerate(leaves)]
-            result = fn(*jax.tree.unflatten(structure, inputs))
+            with standing_in(True):
+                result = fn(*jax.tree.unflatten(structure, inputs))
             outputs, layout = jax.tree.flatten(result)
             arrays = {i: x for i, x in enumerate(outputs) if isinstance(x, jax.Array)}
             returned.append((outputs, layout, list(arrays)))
             return list(arrays.values())
 
-        jaxpr = jax.make_jaxpr(traced)(*(dense_type(w) for w in weights.values()))
+        jaxpr = jax.make_jaxpr(traced)(*(x.stand_in() for x in followed.values()))
         ((outputs, layout, positions),) = returned
-        run = dataclasses.replace(self, origins=[Origin.WEIGHT] * len(weights))
-        values = run.evaluate(jaxpr, list(weights.values()), key)
+        values = self.evaluate(jaxpr, list(followed.values()), key)
         for i, value in zip(positions, values, strict=True):
             outputs[i] = finish(value)
         return jax.tree.unflatten(layout, outputs)
 
-    def evaluate(self, closed: Any, operands: Sequence[Any], key: Key) -> list[Any]:
+    def evaluate(self, closed: Any, operands: Sequence[Value], key: Key) -> list[Value]:
         jaxpr, constants = compat.closed_body(closed)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+        given = [*map(Value, constants), *operands]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
         last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
         last_use |= dict.fromkeys(_variables(jaxpr.outvars))
-        origins = Origins(jaxpr, self.origins if self.coverage else ())
+        uses, decoded = self.before.copy(), {}
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [Value(x.val) if isinstance(x, Literal) else values[x] for x in atoms]
 
         for i, eqn in enumerate(jaxpr.eqns):
-            results = self._apply(eqn, read(eqn.invars), origins.of(eqn.invars), key, i)
-            values.update(zip(eqn.outvars, results, strict=True))
+            operands = read(eqn.invars)
+            if eqn.primitive is dequantize_p:
+                decoded[eqn.outvars[0]] = _unflattened(eqn, operands)[0]
+            elif eqn.primitive.name in writes.NAMES and any(x.is_packed for x in operands):
+                # What was packed inside the function is written as it is, not rounded again.
+                for j, atom in enumerate(eqn.invars[1:], 1):
+                    if not isinstance(atom, Literal) and atom in decoded:
+                        operands[j] = decoded[atom].cast(atom.aval.dtype)
+            values.update(zip(eqn.outvars, self._apply(eqn, operands, key, uses), strict=True))
             for variable in _variables(eqn.invars):  # Outside jit, this frees the activations.
                 if last_use[variable] == i:
                     values.pop(variable, None)
+        self.after.update(uses - self.after)
         return read(jaxpr.outvars)
 
-    def _apply(
-        self, eqn: JaxprEqn, operands: list[Any], origins: list[Origin], key: Key, index: int
-    ) -> Sequence[Any]:
-        name, has_weight = eqn.primitive.name, any(map(is_weight, operands))
-        skipped = not has_weight and not (self.dense_products and equations.multiplies(eqn))
-        if self.coverage:
-            self.coverage.check(eqn, operands, origins, skipped=skipped)
-        if skipped:
-            return compat.bind_equation(eqn, operands)
-        if equations.is_ragged_dot(eqn):
-            return [self.grouped(eqn, operands, fold(key, index))]
-        if equations.is_dot(eqn):
-            return [self.multiply(eqn, operands[0], operands[1], fold(key, index))]
-        if name in self.rules:
-            inside = dataclasses.replace(self, origins=origins)
-            return self.rules[name](inside, eqn, operands, fold(key, index))
-        if has_weight and (moved := views.view(eqn, operands)) is not None:
-            return moved
-        if equations.multiplies(eqn):
-            warnings.warn(
-                f"quantized: cannot see into {name}, so its matrix products run on dense values. "
-                f"Apply mx.quantized to the function inside the {name}.",
-                stacklevel=2,
+    def _apply(self, eqn: JaxprEqn, operands: list[Value], key: Key, uses: Any) -> list[Value]:
+        if equations.is_product(eqn):
+            return [self._product(eqn, _unflattened(eqn, operands), key, uses)]
+        name, is_packed = eqn.primitive.name, any(x.is_packed for x in operands)
+        is_followed = any(x.origin.is_weight or x.live is not None for x in operands)
+        is_governed = self.has_recipes and equations.multiplies(eqn)
+        is_custom = name.startswith("custom_")  # Its results are plain arrays.
+        if name in self.rules and (is_packed or is_governed or (is_followed and not is_custom)):
+            changes: Any = {"before": uses.copy(), "after": collections.Counter()}
+            inside = dataclasses.replace(self, in_derivative=self._derivative(eqn), **changes)
+            results = list(self.rules[name](inside, eqn, operands, key))
+            uses |= inside.after
+            return _annotated(eqn, operands, results) if is_custom else results
+        if is_governed and any(map(self._recipe_of, operands)):
+            raise ValueError(
+                f"quantized: cannot see into {name}, which multiplies and is given a weight. Apply "
+                f"mx.quantized to the function inside the {name}, or give that weight no recipe: "
+                "select=mx.Rule(path, recipe=None)."
             )
-        return compat.bind_equation(eqn, map(dense, operands))
+        if is_packed and name == "name" and eqn.params["name"] == DEQUANTIZED:
+            self.coverage.excuse(operands[0])
+            return [operands[0].unpacked()]
+        if is_packed and (written := writes.write(eqn, operands)) is not None:
+            self.coverage.excuse(operands[0])
+            return padding.follow(eqn, operands, [written])
+        if is_packed and (moved := views.view(eqn, operands)) is not None:
+            return _annotated(eqn, operands, moved)
+        if is_packed and views.takes_entries(eqn, operands[0]):
+            operands = [self.coverage.taken_apart(operands[0]), *operands[1:]]
+        return _annotated(eqn, operands, compat.bind_equation(eqn, [x.dense() for x in operands]))
+
+    def _derivative(self, eqn: JaxprEqn) -> bool | None:
+        return (
+            None if self.in_derivative is None else self.in_derivative or compat.is_derivative(eqn)
+        )
+
+    def _recipe_of(self, x: Value) -> Recipe | None:
+        if not x.origin.is_weight:
+            return None
+        return self.recipe if x.origin.source is None else x.origin.source.recipe
+
+    def _product(self, eqn: JaxprEqn, operands: list[Value], key: Key, uses: Any) -> Value:
+        side, origin = origins.of_product(*operands[:2])
+        self.coverage.multiplied(eqn, operands[:2])
+        recipe, source = None, None if side is None else operands[side].origin.source
+        if self.has_recipes and (side is not None or self.dense_products):
+            recipe = self.recipe if side is None else self._recipe_of(operands[side])
+            recipe = None if eqn.params.get("recipe") else recipe  # The function gave its own.
+            self.coverage.recipes.append(recipe)
+        if recipe and self._derivative(eqn):
+            raise ValueError(
+                "quantized: fn takes a derivative itself, whose products cannot follow the recipe. "
+                "Wrap only what is differentiated: jax.grad(mx.quantized(loss, recipe))."
+            )
+        if recipe and recipe.needs_key:
+            path = source.path if source else ""
+            key = fold(fold(key, zlib.crc32(path.encode())), uses[path])
+            uses[path] += 1
+        product = self.multiply(eqn, operands, 1 if side is None else side, recipe, key)
+        return padding.follow(eqn, operands, [Value(product, origin=origin)])[0]
+
+
+def _annotated(eqn: JaxprEqn, operands: list[Value], results: Sequence[Any]) -> list[Value]:
+    """The results of an equation that was not entered, with what its operands say of them."""
+
+    def annotated(x: Value, variable: Any) -> Value:
+        if x.is_packed and operands[0].origin.kind is Kind.STATE:
+            return dataclasses.replace(x, origin=operands[0].origin)
+        return dataclasses.replace(x, origin=origins.of_result(eqn, operands, variable.aval))
+
+    values = [x if is_value(x) else Value(x) for x in results]
+    return padding.follow(eqn, operands, list(map(annotated, values, eqn.outvars)))
+
+
+def _unflattened(eqn: JaxprEqn, leaves: list[Value]) -> list[Value]:
+    """The operands of an equation. One of ours is bound to the leaves of packed arrays."""
+    if "tree" not in eqn.params:
+        return leaves
+
+    def whole(x: Any) -> Value:
+        if not isinstance(x, MXArray):
+            return Value(None) if x is None else x
+        origin = x.data.origin  # type: ignore[attr-defined]
+        if origin.kind is Kind.INPUT:  # The function closes over it.
+            origin = Origin(Kind.LAYER)
+        array = jax.tree.map(lambda leaf: leaf.dense(), x, is_leaf=is_value)
+        return Value(array, origin=origin.unchecked()._replace(is_rounded=True))
+
+    return [whole(x) for x in eqn.params["tree"].unflatten(leaves)]
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

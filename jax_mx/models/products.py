@@ -1,118 +1,116 @@
-"""The matrix products of `quantized`: a recipe applied around weights that are packed."""
+"""The products of `quantized`: each reads packed operands as they are, and follows its recipe."""
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jax_mx import compat
-from jax_mx.array import MXArray, RotatedArray
+from jax_mx import compat, ops
+from jax_mx.array import MXArray, is_packed
+from jax_mx.backend import current_backend, restore_backend
 from jax_mx.models import equations
 from jax_mx.models.interpreter import Key
-from jax_mx.models.weight import Weight, block_axis, dense, is_weight
-from jax_mx.primitives import hadamard
-from jax_mx.products import dot_general, grouped_matmul, passes
+from jax_mx.models.values import Probe, Value, block_axis, dense
+from jax_mx.primitives import base
+from jax_mx.products import dot_general, grouped_matmul
+from jax_mx.products.operands import matched
 from jax_mx.recipe import Recipe, leaving_as_is
 
 
-def grouped(recipe: Recipe | None, eqn: JaxprEqn, operands: list[Any], key: Key) -> jax.Array:
-    x, w, sizes = operands[:3]
-    if not equations.is_plain_ragged_dot(eqn) or (is_weight(w) and block_axis(w) == 0):
-        warnings.warn(
-            "quantized: this ragged_dot_general runs on dense values, without any recipe. Only "
-            "lax.ragged_dot's [M, K] by [G, K, N] stays packed, with blocks along K or N.",
-            stacklevel=2,
-        )
-        return compat.bind_equation(eqn, map(dense, operands))[0]
-    if recipe is not None and (recipe.input_grad or recipe.weight_grad):
-        warnings.warn(
-            "quantized: ragged_dot follows only the recipe's forward product, and its gradients "
-            "are straight-through. Pass Recipe(recipe.forward) to ask for just that.",
-            stacklevel=2,
-        )
+def multiply(
+    eqn: JaxprEqn, operands: list[Value], side: int, recipe: Recipe | None, key: Key
+) -> jax.Array:
+    """The product of `eqn`, whose operand at `side` is the recipe's `rhs`."""
     result: Any = eqn.outvars[0].aval
-    with compat.equation_context(eqn):
-        recipe, x, w = _operands(recipe, x, w, ((1,), (1,)))
-        if recipe is not None:
-            keys = passes.split_key(recipe, key)
-            x = passes.prepared(recipe, "forward", 0, keys, x, -1, straight_through=True)
-            w = passes.prepared(recipe, "forward", 1, keys, w, -2, straight_through=True)
-        sharding = eqn.params.get("out_sharding")
-        return grouped_matmul(
-            x, w, sizes, preferred_element_type=result.dtype, out_sharding=sharding
+    lhs, rhs = (_factor(x, result.dtype) for x in operands[:2])
+    others = [x.array for x in operands[2:]]
+    for x, array, name in zip(operands, (lhs, rhs), ("lhs", "rhs")[:: 2 * side - 1], strict=False):
+        if recipe and x.origin.is_rounded and not is_packed(array):
+            recipe = leaving_as_is(recipe, name)
+    name, backend = eqn.primitive.name, eqn.params.get("backend") or current_backend()
+    if recipe and key is not None:  # Each shard of a `shard_map` draws its own noise.
+        varying = set().union(*map(compat.varying_axes, jax.tree.leaves((lhs, rhs))))
+        for axis in sorted(varying, key=str):
+            key = jax.random.fold_in(key, jax.lax.axis_index(axis))
+    with compat.equation_context(eqn), restore_backend(backend):
+        if recipe is None and equations.is_ours(eqn):
+            return _rebound(eqn, lhs, rhs, others)
+        if name in equations.DOTS and (recipe or is_packed(lhs) or is_packed(rhs)):
+            return _dot(eqn, lhs, rhs, side, recipe, key)
+        if name in equations.GROUPED and (recipe or is_packed(rhs)):
+            if equations.is_plain_grouped(eqn) and (side or not recipe):
+                sizes = others[0] if others[0].ndim == 1 else others[0][:, 1] - others[0][:, 0]
+                rhs = dense(rhs) if is_packed(rhs) and block_axis(rhs) == 0 else rhs
+                options = _options(eqn, recipe, key, eqn.params.get("out_sharding"))
+                return grouped_matmul(lhs, rhs, sizes, **options)
+        elif name == equations.CONVOLUTION and recipe and side:
+            return _convolution(eqn, lhs, rhs, recipe, key)
+    if recipe:
+        raise ValueError(
+            f"quantized: this {name} cannot follow a recipe, which needs the weight as the kernel "
+            "of a convolution, or as the [G, K, N] experts of lax.ragged_dot. Write it that way, "
+            "or give the weight no recipe: select=mx.Rule(path, recipe=None)."
         )
+    return compat.bind_equation(eqn, [dense(lhs), dense(rhs), *others])[0]
 
 
-def multiply(recipe: Recipe | None, eqn: JaxprEqn, lhs: Any, rhs: Any, key: Key) -> jax.Array:
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = eqn.params["dimension_numbers"]
+def _factor(x: Value, dtype: Any) -> Any:
+    """Like XLA, a product may keep the precision that a cast to its own dtype would take."""
+    stays = x.is_packed and not isinstance(x.array, Probe) and x.rounded_to() <= {dtype}
+    return x.array if stays else x.dense()
+
+
+def _options(eqn: JaxprEqn, recipe: Recipe | None, key: Key, sharding: Any) -> dict[str, Any]:
     result: Any = eqn.outvars[0].aval
-    sharding = eqn.params["out_sharding"]
-    if is_weight(rhs) or not is_weight(lhs):
-        numbers = eqn.params["dimension_numbers"]
-        return _product(recipe, eqn, lhs, rhs, numbers, key, sharding)
+    return {
+        "recipe": recipe,
+        "key": key,
+        "preferred_element_type": result.dtype,
+        "out_sharding": sharding,
+    }
+
+
+def _rebound(eqn: JaxprEqn, lhs: Any, rhs: Any, others: list[Any]) -> jax.Array:
+    """One of our products that the function called itself, with any recipe that it gave."""
+    params = {name: value for name, value in eqn.params.items() if name != "tree"}
+    if is_packed(rhs) and "recipe" not in params and block_axis(rhs) == 0:
+        rhs = dense(rhs)
+    lhs, rhs, recipe = matched(
+        "quantized", lhs, rhs, equations.numbers(eqn)[0], params.get("recipe")
+    )
+    if "recipe" in params:
+        params["recipe"] = recipe
+    elif isinstance(lhs, MXArray) and lhs.axis != -1:
+        lhs = dense(lhs)
+    return base.bind(eqn.primitive, lhs, rhs, *others, **params)
+
+
+def _dot(
+    eqn: JaxprEqn, lhs: Any, rhs: Any, side: int, recipe: Recipe | None, key: Key
+) -> jax.Array:
+    (summed, batch), sharding = eqn.params["dimension_numbers"], eqn.params["out_sharding"]
+    if side or recipe is None:
+        return dot_general(lhs, rhs, (summed, batch), **_options(eqn, recipe, key, sharding))
     # A recipe's weight is on the right, so `w @ x` is computed as its transpose.
-    batch = len(lhs_batch)
-    split = len(lhs.shape) - len(lhs_summed)
-    order = [*range(batch), *range(split, result.ndim), *range(batch, split)]
+    result: Any = eqn.outvars[0].aval
+    start, split = len(batch[0]), len(lhs.shape) - len(summed[0])
+    order = [*range(start), *range(split, result.ndim), *range(start, split)]
     if sharding is not None:
         spec = result.sharding.spec
-        sharding = result.sharding.update(
-            spec=spec.update(partitions=[spec.partitions[i] for i in order])
-        )
-    swapped = (rhs_summed, lhs_summed), (rhs_batch, lhs_batch)
-    product = _product(recipe, eqn, rhs, lhs, swapped, key, sharding)
+        sharding = sharding.update(spec=spec.update(partitions=[spec.partitions[i] for i in order]))
+    product = dot_general(
+        rhs, lhs, (summed[::-1], batch[::-1]), **_options(eqn, recipe, key, sharding)
+    )
     return jnp.transpose(product, [order.index(i) for i in range(result.ndim)])
 
 
-def _product(
-    recipe: Recipe | None, eqn: JaxprEqn, x: Any, w: Any, numbers: Any, key: Key, sharding: Any
-) -> jax.Array:
-    recipe, x, w = _operands(recipe, x, w, numbers[0])
-    result: Any = eqn.outvars[0].aval
-    with compat.equation_context(eqn):
-        return dot_general(
-            x,
-            w,
-            numbers,
-            eqn.params["precision"],
-            result.dtype,
-            recipe=recipe,
-            key=key,
-            out_sharding=sharding,
-        )
-
-
-def _operands(recipe: Recipe | None, x: Any, w: Any, summed: Any) -> tuple[Recipe | None, Any, Any]:
-    """Arrays in place of weights, and a recipe that does not round those again, even if dense."""
-    if is_weight(x):
-        recipe = recipe and leaving_as_is(recipe, "lhs")
-        x = x if isinstance(x, MXArray) and isinstance(w, MXArray) else dense(x)
-    if is_weight(w):
-        recipe = _without_rotation(recipe, w)
-        recipe = recipe and leaving_as_is(recipe, "rhs")
-    if isinstance(w, RotatedArray):
-        x_summed, w_summed = summed
-        if block_axis(w) not in w_summed:
-            return recipe, x, dense(w)
-        axis = x_summed[w_summed.index(block_axis(w))] - x.ndim
-        x, w = hadamard.rotate(x, axis, w.hadamard.size, hadamard.fixed_signs(w.hadamard)), w.packed
-    return recipe, x, w
-
-
-def _without_rotation(recipe: Recipe | None, w: Weight) -> Recipe | None:
-    """A packed weight brings its own rotation, which a recipe may only repeat."""
-    if recipe is None or recipe.forward.hadamard is None:
-        return recipe
-    own = w.hadamard if isinstance(w, RotatedArray) else None
-    if recipe.forward.hadamard != own:
-        raise ValueError(
-            f"quantized: the recipe rotates by {recipe.forward.hadamard}, but a weight of shape "
-            f"{w.shape} was packed with hadamard={own}. Give the rotation to "
-            "mx.quantize_tree; activations then follow it, whatever the recipe."
-        )
-    return dataclasses.replace(recipe, forward=dataclasses.replace(recipe.forward, hadamard=None))
+def _convolution(eqn: JaxprEqn, lhs: Any, rhs: Any, recipe: Recipe, key: Key) -> jax.Array:
+    channels = [spec[1:2] for spec in eqn.params["dimension_numbers"][:2]]
+    if eqn.params["feature_group_count"] > 1 and not isinstance(rhs, MXArray) and is_packed(rhs):
+        rhs, recipe = dense(rhs), leaving_as_is(recipe, "rhs")  # No run may span two groups.
+    lhs, rhs, own = matched("quantized", lhs, rhs, channels, recipe)
+    options = eqn.params | _options(eqn, own, key, eqn.params["out_sharding"])
+    return ops.conv_general_dilated(lhs, rhs, **options)

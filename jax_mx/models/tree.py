@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 from jax_mx.array import MXArray, RotatedArray
 from jax_mx.formats import Format, as_format
 from jax_mx.methods.gptq import checked_hessian, gptq
+from jax_mx.methods.hessians import counted
+from jax_mx.models.partitioning import with_packed_partitioning
 from jax_mx.primitives.hadamard import fixed_signs, rotate
 from jax_mx.primitives.quantize import quantize
 from jax_mx.recipe import Hadamard
@@ -47,7 +49,7 @@ def quantize_tree(
     format: Format | str,
     *,
     select: Selection = None,
-    axis: int = -2,
+    axis: int | None = None,
     scale_rule: str | None = None,
     hadamard: Hadamard | None = None,
     hessians: Mapping[str, ArrayLike] | None = None,
@@ -55,12 +57,13 @@ def quantize_tree(
 ) -> Any:
     """Return `params` with the chosen leaves packed, for use with `quantized`.
 
-    Only float arrays with two or more axes are candidates, and by default all are taken. `select`
-    is a regular expression, a predicate `(path, leaf)`, a `Rule` with options of its own, or a list
-    of these, of which the first match counts. One that matches nothing is an error.
+    By default it takes the layers' weights, and leaves gains, biases, tables, routers and output
+    heads, stacked or not. `select` replaces that choice: a regular expression, a predicate
+    `(path, leaf)`, a `Rule` with options of its own, or a list of these, of which the first match
+    counts. One that matches nothing is an error. Only float arrays with two or more axes are taken.
 
-    `axis` should be the one that the model contracts: -2 for `x @ w`, as in Flax, and -1 for
-    `w @ x`, as in Equinox. `scale_rule` is that of `mx.quantize`.
+    `axis` is the one that the model contracts. By default it is told from each leaf's name, shape
+    and neighbours, and is otherwise -2, as for `x @ w`. `scale_rule` is that of `mx.quantize`.
 
     With `hessians`, from `gather_hessians`, leaves are rounded by `gptq`. With
     `hadamard`, such as `mx.Hadamard(32)`, they are rotated first, and become `RotatedArray`s.
@@ -68,7 +71,7 @@ def quantize_tree(
     The `TreeReport` is passed to `report`, and logged at level INFO.
 
     >>> params = {"kernel": jnp.ones((64, 8)), "bias": jnp.ones(8)}
-    >>> packed = quantize_tree(params, mx.mxfp4, select="kernel", report=print)
+    >>> packed = quantize_tree(params, mx.mxfp4, report=print)
     took kernel  MXArray(float32[64,8], mxfp4, axis=-2)
     left bias    fewer than two axes
     took 1, left 1: 2,080 -> 304 bytes
@@ -78,7 +81,7 @@ def quantize_tree(
     format = as_format("quantize_tree", format)
     _check_options(hadamard, hessians, report)
     choices, structure = choose_leaves("quantize_tree", params, select)
-    for path, _, rule, _ in choices:
+    for path, _, rule, *_ in choices:
         if rule and hessians is not None and path not in hessians:
             raise ValueError(
                 f"quantize_tree: hessians has no entry for {path}. Give gather_hessians the same "
@@ -86,7 +89,7 @@ def quantize_tree(
             )
     leaves, taken = [], {}
     for choice in choices:
-        path, leaf, rule, _ = choice
+        path, leaf, rule, *_ = choice
         if rule:
             block_axis = choice.axis("quantize_tree", axis)
             hessian = None if hessians is None else hessians[path]
@@ -108,7 +111,7 @@ def quantize_tree(
     _logger.info("quantize_tree:\n%s", summary)
     if report:
         report(summary)
-    return structure.unflatten(leaves)
+    return with_packed_partitioning(structure.unflatten(leaves), params)
 
 
 def _check_options(hadamard: Any, hessians: Any, report: Any) -> None:
@@ -138,13 +141,13 @@ def _packed(
 ) -> MXArray:
     w = jnp.asarray(leaf)
     dtype = w.dtype
-    if hessian is not None:
-        hessian = checked_hessian(hessian, w.shape, axis)
     if hadamard:
         rotation = (hadamard.size, fixed_signs(hadamard))
-        w = rotate(w, axis, *rotation)
         if hessian is not None:
-            hessian = rotate(rotate(hessian, -1, *rotation), -2, *rotation)
+            turned = rotate(checked_hessian(hessian, w.shape, axis), -1, *rotation)
+            counts, turned = getattr(hessian, "counts", None), rotate(turned, -2, *rotation)
+            hessian = turned if counts is None else counted(turned, counts)
+        w = rotate(w, axis, *rotation)
     if hessian is None:
         q = quantize(w, format, axis=axis, scale_rule=scale_rule)
     else:

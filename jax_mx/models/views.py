@@ -1,4 +1,4 @@
-"""The equations that only move a weight, as calls of the moves, which leave it packed."""
+"""The equations that only move a packed array, as calls of the moves, which leave it packed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,30 +14,63 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_mx import checks, compat
-from jax_mx.array import MXArray, length_of, partition_specs, rows_of, to_stored
-from jax_mx.models.weight import Weight, block_axis, dense, is_weight, packed_of, with_packed
+from jax_mx.array import (
+    MXArray,
+    RotatedArray,
+    length_of,
+    packed_of,
+    partition_specs,
+    rows_of,
+    to_stored,
+    with_packed,
+)
+from jax_mx.models.values import Probe, Value, block_axis, dense
 from jax_mx.moves import indexing, joining, shaping
 from jax_mx.moves.errors import CutsBlock
 from jax_mx.primitives.sharding import spec_of
 
+Weight: TypeAlias = MXArray | RotatedArray | Probe
+
 _NAME = "quantized"
 
 
-def view(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any] | None:
-    """The results of `eqn`, or None if its first operand is no weight or must be dequantized."""
-    name, (w, *others) = eqn.primitive.name, operands
-    if not is_weight(w):
+def view(eqn: JaxprEqn, operands: Sequence[Value]) -> list[Any] | None:
+    """The results of `eqn`, or None if its first operand is not packed or must be dequantized."""
+    name, first, result = eqn.primitive.name, operands[0], cast(Any, eqn.outvars[0].aval)
+    w, *others = (x.array for x in operands)
+    if not first.is_packed or any(
+        x.is_packed and x.rounded_to() != first.rounded_to() for x in operands
+    ):
         return None
+    if name == "convert_element_type":
+        is_placed = eqn.params["sharding"] is not None and any(eqn.params["sharding"].spec)
+        return (
+            [first.cast(result.dtype)] if checks.is_wide(result.dtype) and not is_placed else None
+        )
     if name in ("copy", "name", "pvary", "stop_gradient"):
-        return [jax.tree.map(lambda leaf: compat.bind_equation(eqn, [leaf])[0], w)]
-    if name not in _RULES:
-        return None
+        return [jax.tree.map(lambda leaf: compat.bind_equation(eqn, [leaf])[0], first)]
     try:
-        results = _RULES[name](w, *others, result=eqn.outvars[0].aval, **eqn.params)
+        _require(name in _RULES)
+        moved = _RULES[name](w, *others, result=result, **eqn.params)
     except CutsBlock:
         return None
-    results = results if isinstance(results, list) else [results]
-    return [with_packed(w, x) if isinstance(x, MXArray) else x for x in results]
+    parts = moved if isinstance(moved, list) else [moved]
+    values = [
+        Value(with_packed(w, x) if isinstance(x, MXArray) else x, casts=first.casts) for x in parts
+    ]
+    return [x if x.is_packed else x.dense() for x in values]
+
+
+def takes_entries(eqn: JaxprEqn, x: Value) -> bool:
+    """Whether `eqn` takes single entries along the block axis of its first operand."""
+    if not x.is_packed:
+        return False
+    name, axis = eqn.primitive.name, block_axis(x.array)
+    if name in ("gather", "dynamic_slice"):
+        return eqn.params["slice_sizes"][axis] == 1
+    if name == "slice":
+        return eqn.params["limit_indices"][axis] - eqn.params["start_indices"][axis] == 1
+    return name == "unstack" and eqn.params["axis"] == axis
 
 
 def _require(condition: Any) -> None:
@@ -48,11 +81,6 @@ def _require(condition: Any) -> None:
 def _is_bound(w: Weight) -> bool:
     """Whether the block axis must stay as it is: it is rotated, probed or sharded."""
     return not isinstance(w, MXArray) or bool(spec_of(w)[w.axis])
-
-
-def _convert(w: Weight, *, new_dtype: Any, sharding: Any, **_: Any) -> MXArray:
-    _require(checks.is_wide(new_dtype) and (sharding is None or not any(sharding.spec.partitions)))
-    return dataclasses.replace(packed_of(w), dtype=new_dtype)
 
 
 def _transpose(w: Weight, *, permutation: Sequence[int], **_: Any) -> MXArray:
@@ -133,7 +161,7 @@ def _tile(w: Weight, *, reps: Sequence[int], **_: Any) -> MXArray:
 
 def _alike(parts: Sequence[Any]) -> Sequence[MXArray]:
     _require(all(isinstance(q, MXArray) for q in parts))
-    _require(len({(q.format, q.axis) for q in parts}) == 1)
+    _require(len({(q.format, q.axis, q.dtype) for q in parts}) == 1)
     return parts
 
 
@@ -185,7 +213,6 @@ def _placed(w: Weight, sharding: Any, place: Callable[..., Any]) -> MXArray:
 _RULES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
-    "convert_element_type": _convert,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "reshape": _reshape,

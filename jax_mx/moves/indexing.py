@@ -12,9 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mx.array import MXArray, extents, from_stored, length_of, map_leaves, rows_of, to_stored
+from jax_mx.array import (
+    MXArray,
+    RotatedArray,
+    extents,
+    from_stored,
+    length_of,
+    map_leaves,
+    rows_of,
+    to_stored,
+)
 from jax_mx.moves import joining, shaping
-from jax_mx.moves.errors import cut
+from jax_mx.moves.errors import CutsBlock, cut
 from jax_mx.primitives.sharding import as_sharding
 
 
@@ -150,6 +159,23 @@ def read(operation: str, x: MXArray, index: Any, out_sharding: Any = None) -> MX
 
     result = map_leaves(x, get, axis=chosen.axis, length=chosen.length)
     return shaping.flip(operation, result, chosen.axis) if chosen.backwards else result
+
+
+def read_rotated(operation: str, w: RotatedArray, index: Any) -> RotatedArray:
+    """`w[index]`. Along the block axis it takes whole runs, with the padding of the last."""
+    entries, size, length = _entries(operation, w.packed, index), w.hadamard.size, w.length
+    place = [i for i, entry in enumerate(entries) if entry is not None and entry is not ...][
+        w.packed.axis
+    ]
+    if isinstance(entry := entries[place], slice):
+        run = range(length)[entry]
+        if run.step != 1 or run.start % size or (run.stop % size and run.stop != length):
+            raise CutsBlock(
+                f"{operation}: {entry} would cut a rotated run. Along axis {w.packed.axis}, slice "
+                f"at multiples of {size} with a step of 1, or call mx.dequantize first."
+            )
+        entries[place], length = slice(run.start, run.stop + -run.stop % size), len(run)
+    return RotatedArray(read(operation, w.packed, tuple(entries)), w.hadamard, length)
 
 
 def dynamic_slice(operation: str, x: MXArray, starts: Sequence[Any], sizes: Any) -> MXArray:

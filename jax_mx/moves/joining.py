@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mx.array import MXArray, extents, length_of, map_leaves, rows_of, to_stored
@@ -167,15 +168,18 @@ def update_slice(operation: str, x: MXArray, update: MXArray, starts: Sequence[A
         return x
     *row_starts, start = to_stored(starts, x.axis)
     block, room = x.format.block_size, length_of(x) - length_of(update)
-    with jax.ensure_compile_time_eval():  # A constant start is checked while tracing.
-        start = jnp.asarray(start if room else 0).astype(int)
-        start = jnp.clip(jnp.where(start < 0, start + length_of(x), start), 0, room)
-        wrong = (start % block != 0) | ((update.length is not None) & (start != room))
-        what = f"writing {length_of(update)} values at this start index"
-        fix = f"Start at a multiple of {block} and write whole blocks"
-        wrong = guarded(wrong, str(cut(operation, x, what, fix)))
-    if isinstance(wrong, jax.core.Tracer):
-        update = dataclasses.replace(update, scales=spoiled(update.scales, x.format, wrong))
+    is_traced = bool(room) and isinstance(start, jax.core.Tracer)
+    xp: Any = jnp if is_traced else np
+    start = xp.asarray(start).astype(int) if room else 0
+    start = xp.clip(xp.where(start < 0, start + length_of(x), start), 0, room) if room else 0
+    wrong: Any = (start % block != 0) | ((update.length is not None) & (start != room))
+    what = f"writing {length_of(update)} values at this start index"
+    error = cut(operation, x, what, f"Start at a multiple of {block} and write whole blocks")
+    if is_traced:
+        scales = spoiled(update.scales, x.format, guarded(wrong, str(error)))
+        update = dataclasses.replace(update, scales=scales)
+    elif wrong:
+        raise error
 
     def write(name: str, leaf: jax.Array, new: jax.Array) -> jax.Array:
         step = extents(x.format, block)[name]

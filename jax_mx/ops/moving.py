@@ -14,16 +14,22 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx import checks
 from jax_mx.array import MXArray, checked, extents, to_stored
+from jax_mx.array.stand_ins import may_stand_in
 from jax_mx.formats import Format, as_format
 from jax_mx.moves import joining, shaping
+from jax_mx.primitives.dequantize import dequantize
 
 # An MXArray or a plain array. Each function returns the kind that it is given.
 Array = Any
 
 
-def _reusable(arrays: Iterable[Any]) -> Any:
-    """`arrays` in a form that can be read twice."""
-    return list(arrays) if isinstance(arrays, Iterator) else arrays
+def _alike(arrays: Iterable[Any]) -> Any:
+    """`arrays` in a form to be read twice. Beside a stand-in of `quantized`, all are dense."""
+    given: Any = list(arrays) if isinstance(arrays, Iterator) else arrays
+    if not isinstance(given, list | tuple) or not any(map(may_stand_in, given)):
+        return given
+    dtype = next(filter(may_stand_in, given)).dtype
+    return [dequantize(x, dtype) if isinstance(x, MXArray) else x for x in given]
 
 
 def _packed_parts(operation: str, arrays: Sequence[Any]) -> list[MXArray]:
@@ -77,7 +83,7 @@ def concatenate(arrays: Iterable[Array], axis: int = 0) -> Array:
     >>> mx.ops.concatenate([q, q], axis=1)
     MXArray(float32[2,64], mxfp4, axis=-1)
     """
-    given = _reusable(arrays)
+    given = _alike(arrays)
     if not (parts := _packed_parts("concatenate", given)):
         return jnp.concatenate(given, axis)
     axis = checks.axis_from_end("concatenate", axis, parts[0].shape)
@@ -91,7 +97,7 @@ def stack(arrays: Iterable[Array], axis: int = 0) -> Array:
     >>> mx.ops.stack([q, q, q], axis=1)
     MXArray(float32[40,3], nvfp4, axis=-2)
     """
-    given = _reusable(arrays)
+    given = _alike(arrays)
     if not (parts := _packed_parts("stack", given)):
         return jnp.stack(given, axis)
     axis = checks.axis_from_end("stack", axis, (*parts[0].shape, len(parts)))
@@ -151,6 +157,7 @@ def dynamic_update_slice(
     [0.0, 0.0, 3.0, 0.0]
     """
     operation = "dynamic_update_slice"
+    operand, update = _alike([operand, update])
     if not (parts := _packed_parts(operation, [operand, update])):
         return lax.dynamic_update_slice(operand, update, start_indices)
     if not np.iterable(start_indices):

@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
 from jax_mx import checks
 from jax_mx.array import MXArray, Operand, RotatedArray, checked, length_of
+from jax_mx.array.stand_ins import DEQUANTIZED, may_stand_in
 from jax_mx.backend import Backend, current_backend
 from jax_mx.primitives import base, hadamard, sharding
 from jax_mx.primitives.scaling_extf import unscaled
@@ -28,6 +30,9 @@ def dequantize(q: MXArray | RotatedArray, dtype: DTypeLike | None = None) -> jax
     >>> mx.dequantize(mx.quantize(jnp.array([957.0]), mx.mxfp8), jnp.bfloat16).tolist()
     [896.0]
     """
+    if may_stand_in(q):
+        dtype = checks.wide_dtype("dequantize", "dtype", q.dtype if dtype is None else dtype)
+        return checkpoint_name(q, DEQUANTIZED).astype(dtype)
     packed = checked("dequantize", q.packed if isinstance(q, RotatedArray) else q)
     dtype = checks.wide_dtype("dequantize", "dtype", q.dtype if dtype is None else dtype)
     if not isinstance(q, RotatedArray):

@@ -153,6 +153,10 @@ def resharded(x: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Arra
         return jax.sharding.reshard(x, spec)
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    return resharded(x, mesh_of(x), PartitionSpec(*[None] * x.ndim))
+
+
 def unmarked(x: jax.Array) -> jax.Array:
     """`x` without the `reduced` mark, which `jnp.where` and bitcasts refuse. No data moves."""
     return resharded(x, mesh_of(x), PartitionSpec(*spec_of(x)))

@@ -2,7 +2,7 @@
 
 from jax_mx.products import transforms  # noqa: F401  (registers the rules of the product)
 from jax_mx.products.dot import dot_general, scaled_matmul
-from jax_mx.products.grouped import grouped_matmul
+from jax_mx.products.experts import grouped_matmul
 from jax_mx.products.remat import dots_saveable, dots_with_no_batch_dims_saveable
 from jax_mx.products.subscripts import einsum
 

@@ -10,25 +10,26 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx import checks
-from jax_mx.array import MXArray, Operand, as_operand
+from jax_mx.array import MXArray, Operand, RotatedArray, is_packed
 from jax_mx.backend import current_backend
 from jax_mx.primitives import base
 from jax_mx.primitives.dequantize import widened
 from jax_mx.primitives.noise import check_key
 from jax_mx.primitives.sharding import as_sharding
 from jax_mx.products import axes, passes
+from jax_mx.products.operands import as_factor, matched
 from jax_mx.products.primitive import contract, product_p
-from jax_mx.recipe import Recipe, check_recipe, leaving_as_is
+from jax_mx.recipe import Recipe, check_recipe
 
 
 def scaled_matmul(
-    a: MXArray | ArrayLike,
-    b: MXArray | ArrayLike,
+    a: MXArray | RotatedArray | ArrayLike,
+    b: MXArray | RotatedArray | ArrayLike,
     *,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """Multiply like `jnp.matmul`, where either operand may be an `MXArray`. Also `a @ b`.
+    """Multiply like `jnp.matmul`, where either operand may be a packed array. Also `a @ b`.
 
     The result is the product of the dequantized operands, accumulated in f32 or better. A dense
     operand is never rounded, but values below 2^-126 may count as zero. It is fastest with blocks
@@ -43,14 +44,14 @@ def scaled_matmul(
     >>> (jnp.ones(32) @ w).tolist()
     [48.0, 48.0]
     """
-    lhs = as_operand("scaled_matmul", "a", a, checks.float_array)
-    rhs = as_operand("scaled_matmul", "b", b, checks.float_array)
+    lhs = as_factor("scaled_matmul", "a", a, checks.float_array)
+    rhs = as_factor("scaled_matmul", "b", b, checks.float_array)
     _check_shapes(lhs.shape, rhs.shape)
     # An fp8 operand is widened, and then follows the other operand.
-    typed = [
-        x.dtype if isinstance(x, MXArray) else x for x in (lhs, rhs) if checks.is_wide(x.dtype)
-    ]
+    typed = [x.dtype if is_packed(x) else x for x in (lhs, rhs) if checks.is_wide(x.dtype)]
     dtype = checks.result_dtype("scaled_matmul", preferred_element_type, *typed)
+    summed = [lhs.ndim - 1], [max(rhs.ndim - 2, 0)]
+    lhs, rhs, _ = matched("scaled_matmul", lhs, rhs, summed, None)
     labels = [*range(-max(lhs.ndim, rhs.ndim), -2), *"m"[: lhs.ndim - 1], *"n"[: rhs.ndim - 1]]
     return contract(
         _labelled(lhs, "mk", rhs.shape),
@@ -92,8 +93,8 @@ def _labelled(x: Operand, matrix: str, other: tuple[int, ...]) -> tuple[Operand,
 
 
 def dot_general(
-    lhs: MXArray | ArrayLike,
-    rhs: MXArray | ArrayLike,
+    lhs: MXArray | RotatedArray | ArrayLike,
+    rhs: MXArray | RotatedArray | ArrayLike,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -110,7 +111,7 @@ def dot_general(
     product is traced, and should be fresh on every step. `Recipe` describes the gradients.
     Under `jax.vmap` it is the one product over all examples, as if their axis were in `lhs`.
 
-    An `MXArray` operand is used as it is. `recipe=None` quantizes nothing, and for two plain
+    A packed operand is used as it is. `recipe=None` quantizes nothing, and for two plain
     arrays is `lax.dot_general` itself.
 
     >>> x, w = jnp.ones((2, 3)), jnp.full((3, 1), 1.3)
@@ -119,15 +120,15 @@ def dot_general(
     """
     check_recipe("dot_general", recipe)
     numbers = _static_axes(dimension_numbers)
-    if recipe is None and not isinstance(lhs, MXArray) and not isinstance(rhs, MXArray):
-        options: Any = (dimension_numbers, precision, preferred_element_type)
-        return lax.dot_general(lhs, rhs, *options, out_sharding=out_sharding)
+    if recipe is None and not is_packed(lhs) and not is_packed(rhs):
+        given: Any = (lhs, rhs, dimension_numbers, precision, preferred_element_type)
+        return lax.dot_general(*given, out_sharding=out_sharding)
     check_key("dot_general", key)
-    a, b = as_operand("dot_general", "lhs", lhs), as_operand("dot_general", "rhs", rhs)
-    recipe = None if recipe is None else _for_operands(recipe, lhs=a, rhs=b)
+    a, b = as_factor("dot_general", "lhs", lhs), as_factor("dot_general", "rhs", rhs)
     dtype = checks.result_dtype("dot_general", preferred_element_type, a.dtype, b.dtype)
     shapes = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (a, b)]
     rank = _checked_by_jax.eval_shape(*shapes, numbers).ndim
+    a, b, recipe = matched("dot_general", a, b, numbers[0], recipe)
     return base.bind(
         product_p,
         a,
@@ -155,16 +156,3 @@ def _static_axes(dimension_numbers: Any) -> Any:
             "((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch)), such as "
             "(((1,), (0,)), ((), ())) for two matrices, or use mx.einsum."
         ) from None
-
-
-def _for_operands(recipe: Recipe, **operands: Operand) -> Recipe:
-    for side, operand in operands.items():
-        if isinstance(operand, MXArray):
-            if recipe.forward.hadamard:
-                raise ValueError(
-                    f"dot_general: {side} is already packed, so the forward product cannot rotate "
-                    "it. Pass it unpacked, or apply mx.hadamard to both operands yourself, before "
-                    "packing, and leave `hadamard` out of the forward product."
-                )
-            recipe = leaving_as_is(recipe, side)
-    return recipe

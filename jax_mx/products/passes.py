@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +30,12 @@ from jax_mx.products.reverse_mode import last_derivative, reverse_only
 from jax_mx.recipe import Recipe
 
 # The groups of x, of w, and of y and its gradient.
-_X, _W, _Y = "mk", "kn", "mn"
+X, W, Y = "mk", "kn", "mn"
 # Each product's left and right operands, its result, and the group that it contracts.
-_PRODUCTS = {
-    "forward": (_X, _W, _Y, "k"),
-    "input_grad": (_Y, _W, _X, "n"),
-    "weight_grad": (_X, _Y, _W, "m"),
+PRODUCTS = {
+    "forward": (X, W, Y, "k"),
+    "input_grad": (Y, W, X, "n"),
+    "weight_grad": (X, Y, W, "m"),
 }
 _LHS, _RHS, _SIGNS = range(3)
 
@@ -66,13 +66,13 @@ def _require_keys(recipe: Recipe, name: str, keys: Any) -> None:
 def _signs(recipe: Recipe, name: str, keys: Any) -> Any:
     rotation = getattr(recipe, name).hadamard
     if rotation.random:
-        words = keys[list(_PRODUCTS).index(name), _SIGNS]
+        words = keys[list(PRODUCTS).index(name), _SIGNS]
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         return hadamard.random_signs(key, rotation.size)
     return hadamard.fixed_signs(rotation)
 
 
-def prepared(
+def _prepared(
     recipe: Recipe, name: str, side: int, keys: Any, x: Operand, axis: int, straight_through: bool
 ) -> Operand:
     """Rotate and quantize `x` along a negative `axis`, as one operand of the product `name`."""
@@ -87,21 +87,28 @@ def prepared(
     assert not isinstance(x, MXArray)
     sharding.require_whole_blocks(operation, x, axis, quantizer.format.block_size)
     # In square blocks, an operand of the forward product is rounded as it was there.
-    source = "forward" if quantizer.square_blocks and _PRODUCTS[name][side] != _Y else name
+    source = "forward" if quantizer.square_blocks and PRODUCTS[name][side] != Y else name
     return quantize(
         x,
         quantizer.format,
         axis=axis,
         scale_rule=quantizer.scale_rule,
-        key=keys[list(_PRODUCTS).index(source), side] if quantizer.stochastic else None,
+        key=keys[list(PRODUCTS).index(source), side] if quantizer.stochastic else None,
         block_rows=quantizer.format.block_size if quantizer.square_blocks else 1,
         straight_through=straight_through,
     )
 
 
+class Extras(NamedTuple):
+    """The traced arguments besides the operands, each if there is one."""
+
+    keys: Any
+    bounds: Any = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Plan:
-    """The static part of one product under a recipe. The dicts have the keys _X, _W and _Y."""
+class Passes:
+    """The static part of one product under a recipe. The dicts have the keys X, W and Y."""
 
     recipe: Recipe
     labels: dict[str, list[Any]]
@@ -113,15 +120,17 @@ class _Plan:
         return self.labels[array].index(group) - len(self.labels[array])
 
     def prepared(
-        self, name: str, side: int, keys: Any, x: Operand, straight_through: bool = False
+        self, name: str, side: int, extras: Extras, x: Operand, straight_through: bool = False
     ) -> Operand:
-        axis = self.axis(_PRODUCTS[name][side], _PRODUCTS[name][-1])
+        axis = self.axis(PRODUCTS[name][side], PRODUCTS[name][-1])
         with restore_backend(self.backend):
-            return prepared(self.recipe, name, side, keys, x, axis, straight_through)
+            return _prepared(self.recipe, name, side, extras.keys, x, axis, straight_through)
 
-    def multiply(self, name: str, a: Operand, b: Operand, dtype: Any = None) -> jax.Array:
-        left, right, result = (self.labels[array] for array in _PRODUCTS[name][:3])
-        like = self.types[_PRODUCTS[name][2]]
+    def multiply(
+        self, name: str, extras: Extras, a: Operand, b: Operand, dtype: Any = None
+    ) -> jax.Array:
+        left, right, result = (self.labels[array] for array in PRODUCTS[name][:3])
+        like = self.types[PRODUCTS[name][2]]
         mesh, spec = sharding.mesh_of(like, a, b), like.sharding.spec
         return contract(
             (a, left),
@@ -133,17 +142,17 @@ class _Plan:
             one_scale=self.one_scale,
         )
 
-    def forward(self, x: Operand, w: Operand, keys: Any, straight_through: bool) -> Any:
+    def forward(self, x: Operand, w: Operand, extras: Extras, straight_through: bool) -> Any:
         """The product, and both operands as they were multiplied."""
-        a = self.prepared("forward", _LHS, keys, x, straight_through)
-        b = self.prepared("forward", _RHS, keys, w, straight_through)
-        return self.multiply("forward", a, b), a, b
+        a = self.prepared("forward", _LHS, extras, x, straight_through)
+        b = self.prepared("forward", _RHS, extras, w, straight_through)
+        return self.multiply("forward", extras, a, b), a, b
 
 
-def _block_length(recipe: Recipe, group: str) -> int | None:
+def block_length(recipe: Recipe, group: str) -> int | None:
     """What the merged axis of a group must be a multiple of. None if it must be all of it."""
     sizes = [1]
-    for name, (*arrays, _, contracted) in _PRODUCTS.items():
+    for name, (*arrays, _, contracted) in PRODUCTS.items():
         if (product := getattr(recipe, name)) is None:
             continue
         for array, quantizer in zip(arrays, (product.lhs, product.rhs), strict=True):
@@ -179,10 +188,10 @@ def expand(
     result = product_type(lhs, rhs, keys, **params)
     a, b, c = axes.labels_of(lhs, rhs, params["dimension_numbers"])
     (summed, _), (batch, _) = params["dimension_numbers"]
-    arrays = {_X: (a, lhs), _W: (b, rhs), _Y: (c, result)}
+    arrays = {X: (a, lhs), W: (b, rhs), Y: (c, result)}
     groups = {"m": [i for i in a if i not in b], "k": [*summed], "n": [i for i in b if i not in a]}
     merged: dict[Any, list[int]] = {
-        name: _merged_labels(group, _block_length(recipe, name), arrays.values())
+        name: _merged_labels(group, block_length(recipe, name), arrays.values())
         for name, group in groups.items()
     }
     kept = {name: [*groups[name][: -len(merged[name]) or None], name] for name in groups}
@@ -192,28 +201,29 @@ def expand(
         for array, (own, _) in arrays.items()
     }
     with restore_backend(backend):
-        x, w = axes.merged(lhs, parts[_X]), axes.merged(rhs, parts[_W])
-        shape = [math.prod(result.shape[i] for i in part) for part in parts[_Y]]
-        spec = axes.merged_spec(sharding.spec_of(result), parts[_Y])
+        x, w = axes.merged(lhs, parts[X]), axes.merged(rhs, parts[W])
+        shape = [math.prod(result.shape[i] for i in part) for part in parts[Y]]
+        spec = axes.merged_spec(sharding.spec_of(result), parts[Y])
         types = {
-            _X: compat.cotangent_type(sharding.type_of(x)),
-            _W: compat.cotangent_type(sharding.type_of(w)),
-            _Y: sharding.result_type([result], result.dtype, shape, spec),
+            X: compat.cotangent_type(sharding.type_of(x)),
+            W: compat.cotangent_type(sharding.type_of(w)),
+            Y: sharding.result_type([result], result.dtype, shape, spec),
         }
         # What is quantized here has one tensor scale. What came packed may have one per row.
         one_scale = all(getattr(v, "tensor_scale", None) is None for v in (x, w))
-        y = _product(_Plan(recipe, labels, types, one_scale, backend), x, w, keys)
+        y = run(Passes(recipe, labels, types, one_scale, backend), x, w, Extras(keys))
     return sharding.reshaped(y, result.shape, sharding.spec_of(result))
 
 
-def _product(plan: _Plan, x: Operand, w: Operand, keys: Any) -> jax.Array:
-    if plan.recipe.input_grad is None and plan.recipe.weight_grad is None:
-        return plan.forward(x, w, keys, straight_through=True)[0]
-    x, w, keys = base.varying_alike((x, w, keys))
+def run(passes: Passes, x: Operand, w: Operand, extras: Extras) -> jax.Array:
+    """The product of operands with the labels of `passes`, and its derivatives."""
+    if passes.recipe.input_grad is None and passes.recipe.weight_grad is None:
+        return passes.forward(x, w, extras, straight_through=True)[0]
+    x, w, extras = base.varying_alike((x, w, extras))
     # A packed operand receives its gradient through its values, which nothing else reads.
     values = [dequantize(v) if isinstance(v, MXArray) else v for v in (x, w)]
     packed = [lax.stop_gradient(v) if isinstance(v, MXArray) else None for v in (x, w)]
-    return _trained(plan, *map(reverse_only, values), packed, keys)
+    return _trained(passes, *map(reverse_only, values), packed, extras)
 
 
 def _given(x: jax.Array, w: jax.Array, packed: Any) -> tuple[Operand, Operand]:
@@ -221,48 +231,48 @@ def _given(x: jax.Array, w: jax.Array, packed: Any) -> tuple[Operand, Operand]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _trained(plan: _Plan, x: jax.Array, w: jax.Array, packed: Any, keys: Any) -> jax.Array:
-    return plan.forward(*_given(x, w, packed), keys, straight_through=False)[0]
+def _trained(passes: Passes, x: jax.Array, w: jax.Array, packed: Any, extras: Extras) -> jax.Array:
+    return passes.forward(*_given(x, w, packed), extras, straight_through=False)[0]
 
 
-def _trained_forward(plan: _Plan, *args: Any) -> tuple[jax.Array, Any]:
-    x, w, packed, keys = custom_vjp_primal_tree_values(args)
+def _trained_forward(passes: Passes, *args: Any) -> tuple[jax.Array, Any]:
+    x, w, packed, extras = custom_vjp_primal_tree_values(args)
     x, w = _given(last_derivative(x), last_derivative(w), packed)
-    y, a, b = plan.forward(x, w, keys, straight_through=False)
+    y, a, b = passes.forward(x, w, extras, straight_through=False)
 
     def saved(name: str, side: int, operand: Operand, as_multiplied: Operand) -> Operand:
-        if getattr(plan.recipe, name) is None:
+        if getattr(passes.recipe, name) is None:
             return as_multiplied
-        return plan.prepared(name, side, keys, operand)
+        return passes.prepared(name, side, extras, operand)
 
     # Each is quantized now for the product that will read it, so that only packed bytes are kept.
     w_saved = saved("input_grad", _RHS, w, b) if args[0].perturbed else None
     x_saved = saved("weight_grad", _LHS, x, a) if args[1].perturbed else None
-    return y, (x_saved, w_saved, keys)
+    return y, (x_saved, w_saved, extras)
 
 
-def _trained_backward(plan: _Plan, residuals: Any, g: Any) -> Any:
-    x_saved, w_saved, keys = residuals
+def _trained_backward(passes: Passes, residuals: Any, g: Any) -> Any:
+    x_saved, w_saved, extras = residuals
     if isinstance(g, SymbolicZero):
         return None, None, None, None
-    g, recipe = last_derivative(g), plan.recipe
+    g, recipe = last_derivative(g), passes.recipe
 
     def gradient(name: str, side: int, saved: Operand | None) -> jax.Array | None:
         """The gradient of the operand at `side`, whose place in the product `g` takes."""
         if saved is None:
             return None
         is_rounded, rotation = getattr(recipe, name) is not None, recipe.forward.hadamard
-        rounded = plan.prepared(name, side, keys, g) if is_rounded else g
+        rounded = passes.prepared(name, side, extras, g) if is_rounded else g
         a, b = (rounded, saved) if side == _LHS else (saved, rounded)
         if is_rounded or rotation is None:
-            return plan.multiply(name, a, b)
-        array = _PRODUCTS[name][2]
+            return passes.multiply(name, extras, a, b)
+        array = PRODUCTS[name][2]
         like, axis, signs = (
-            plan.types[array],
-            plan.axis(array, "k"),
-            _signs(recipe, "forward", keys),
+            passes.types[array],
+            passes.axis(array, "k"),
+            _signs(recipe, "forward", extras.keys),
         )
-        wide = plan.multiply(name, a, b, work_dtype(like.dtype))
+        wide = passes.multiply(name, extras, a, b, work_dtype(like.dtype))
         return hadamard.unrotate(wide, axis, rotation.size, signs, like.shape[axis], like.dtype)
 
     return gradient("input_grad", _LHS, w_saved), gradient("weight_grad", _RHS, x_saved), None, None

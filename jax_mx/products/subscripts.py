@@ -12,16 +12,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx import checks
-from jax_mx.array import MXArray, Operand, as_operand
+from jax_mx.array import MXArray, Operand, RotatedArray, is_packed
 from jax_mx.primitives.noise import check_key
 from jax_mx.products.dot import dot_general
+from jax_mx.products.operands import as_factor
 from jax_mx.recipe import Recipe, check_recipe
 
 
 def einsum(
     subscripts: str,
     /,
-    *operands: MXArray | ArrayLike,
+    *operands: MXArray | RotatedArray | ArrayLike,
     recipe: Recipe | None,
     key: jax.Array | None = None,
     precision: lax.PrecisionLike = None,
@@ -44,8 +45,8 @@ def einsum(
             f"einsum: a recipe describes the product of an input and a weight, but got "
             f"{len(operands)} operands. Contract them in pairs, with one call for each."
         )
-    lhs = as_operand("einsum", "the first operand", operands[0])
-    rhs = as_operand("einsum", "the second operand", operands[1])
+    lhs = as_factor("einsum", "the first operand", operands[0])
+    rhs = as_factor("einsum", "the second operand", operands[1])
     left, right, output = _parse(subscripts, lhs, rhs)
     lhs_sizes = dict(zip(left, lhs.shape, strict=True))
     rhs_sizes = dict(zip(right, rhs.shape, strict=True))
@@ -109,7 +110,7 @@ def _reduced(x: Operand, indices: str, needed: set[str]) -> tuple[Operand, str]:
     kept = "".join(c for c in dict.fromkeys(indices) if c in needed)
     if kept == indices:
         return x, indices
-    if isinstance(x, MXArray):
+    if is_packed(x):
         raise ValueError(
             f"einsum: cannot sum, broadcast or take a diagonal of {x!r} on its own, to make "
             f"{indices!r} into {kept!r}. Drop those axes before packing, or call mx.dequantize."

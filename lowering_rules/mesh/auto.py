@@ -45,7 +45,11 @@ def per_shard(
         shardings = [NamedSharding(free, spec) for spec in division.specs(axes)]
 
         def on_one_device(*leaves: jax.Array) -> list[jax.Array]:
-            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            with (
+                jax.numpy_dtype_promotion("standard"),
+                jax.numpy_rank_promotion("allow"),
+                jax.sharding.use_abstract_mesh(_mesh({})),  # JAX 0.12.2 leaves the user's current.
+            ):
                 return division.run(axes, leaves)
 
         return (

@@ -90,6 +90,10 @@ def test_gpt2_is_blocked_along_its_inputs(run, gpt2, tmp_path, layout, format):
             [-2, None],
         ),
         ({"experts.down_proj": (2, 64, 64)}, "mixtral", [], [-1]),
+        ({"query.kernel": (96, 2, 32), "out.kernel": (2, 32, 96)}, None, [], [-3, -2]),
+        ({"mlp.kernel": (3, 64, 96), "pre.g": (3, 64)}, None, [], [-2, None]),
+        ({"mlp.gate.weight": (96, 64), "mlp.up.weight": (96, 64)}, None, [], [-1, -1]),
+        ({"mlp.gate.weight": (4, 64), "mlp.experts.0.up.weight": (96, 64)}, None, [], [None, -1]),
         (
             {"a": (64, 64), "b": (64, 64)},
             None,
@@ -114,7 +118,7 @@ def test_experts_of_unknown_orientation_are_not_guessed(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["query.kernel", "query.kernel.value"])
 def test_the_input_axis_of_an_attention_kernel_is_not_guessed(run, tmp_path, name):
-    w, out = normal(64, 2, 32), tmp_path / "out.safetensors"
+    w, out = normal(96, 2, 32), tmp_path / "out.safetensors"
     path = write_raw(tmp_path / "in.safetensors", {name: w, "matrix": normal(64, 64)})
     assert "Pass --input-axis" in run("quantize", path, out, "--include", name, status=1)
     assert "has no axis -3" in run("quantize", path, out, "--input-axis", "-3", status=1)

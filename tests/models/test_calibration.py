@@ -84,3 +84,84 @@ def test_bad_arguments_name_the_fix():
         gather_hessians(lambda p, x: x @ p["w"], params, [])
     with pytest.raises(TypeError, match=r"Pass \[batch\]"):
         gather_hessians(lambda p, x: x @ p["w"], params, BATCHES[0])
+
+
+def test_a_convolution_has_the_moments_of_its_input_channels():
+    def fn(p, x):
+        numbers = ("NHC", "HIO", "NHC")
+        return lax.conv_general_dilated(x[None], p["w"], (1,), "SAME", dimension_numbers=numbers)
+
+    assert_close(gather_hessians(fn, {"w": normal(3, 3, K, 8)}, BATCHES), {"w": moment(X)})
+
+
+@pytest.mark.parametrize("inner", ["plain", "shard_map"])
+def test_a_sharded_batch_and_sharded_weights(mesh, inner):
+    def fn(p, x):
+        return lax.scan(lambda _, w: (None, x @ w), None, p["w"])[1]
+
+    specs = jax.P(None, None, "b"), jax.P("a")
+    if inner == "shard_map":
+        fn = jax.shard_map(fn, in_specs=specs, out_specs=jax.P(None, "a", None, "b"))
+    params, batch = jax.device_put(({"w": normal(3, 2, K, 8)}, jnp.stack(BATCHES)), specs)
+    assert_close(gather_hessians(fn, params, [batch]), {"w": np.stack([moment(X)] * 2)})
+    actual = gather_hessians(fn, params, [batch], mask=[np.arange(5) < np.array([[5], [2]])])
+    assert_close(actual, {"w": np.stack([moment(X[:7])] * 2)})
+
+
+def attending(p, x):
+    def layer(x, w):
+        heads = (x @ w).reshape(*x.shape[:2], 2, K // 2)
+        y = jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+        return jax.nn.relu(y.reshape(x.shape)), None
+
+    return lax.scan(layer, x, p["w"])[0]
+
+
+def time_major(p, x):
+    def step(h, x):
+        return jnp.tanh(x @ p["w"][0]) @ p["w"][1] + h, None
+
+    return lax.scan(step, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))[0]
+
+
+def sorted_experts(p, x):
+    rows = x.reshape(-1, K)
+    chosen = (rows[:, 0] > 0).astype(int)
+    return lax.ragged_dot(rows[jnp.argsort(chosen)], p["w"], jnp.bincount(chosen, length=2))
+
+
+def dispatched_experts(p, x):
+    rows = x.reshape(-1, K)
+    chosen = jax.nn.one_hot((rows[:, 0] > 0).astype(int), 2)
+    slots = jax.nn.one_hot(jnp.cumsum(chosen, 0).astype(int) - 1, 16) * chosen[..., None]
+    return jnp.einsum("eck,ekn->ecn", jnp.einsum("tec,tk->eck", slots, rows), p["w"])
+
+
+@pytest.mark.parametrize("body", [attending, time_major, sorted_experts, dispatched_experts])
+def test_a_padded_batch_gives_the_result_of_the_unpadded_one(body):
+    def fn(p, tokens):
+        return body(p, p["embed"][tokens])
+
+    params = {"embed": normal(4, 20, K), "w": normal(5, 2, K, K, scale=0.3)}
+    tokens, lengths = np.arange(1, 17).reshape(4, 4), [4, 2, 4, 2]
+    padded = np.where(np.arange(4) < np.array(lengths)[:, None], tokens, 0)
+    unpadded = [tokens[::2], tokens[1::2, :2]]
+    # Empty slots of experts are padding too, which the reference must also be told of.
+    expected = gather_hessians(
+        fn, params, unpadded, mask=jnp.ones_like if "slots" in body.__code__.co_varnames else None
+    )
+    assert_close(gather_hessians(fn, params, [padded], mask=lambda batch: batch != 0), expected)
+
+
+@pytest.mark.parametrize(
+    ("fn", "mask", "error", "message"),
+    [
+        (jnp.matmul, np.ones(5), TypeError, "one mask for each batch"),
+        (jnp.matmul, [np.ones(5)], ValueError, "differ in number"),
+        (jnp.matmul, lambda x: x[0], ValueError, r"mask of shape \(16,\)"),
+        (lambda x, w: jnp.sort(x, 0) @ w, lambda x: x[:, 0], ValueError, "which inputs of w"),
+    ],
+)
+def test_a_mask_that_cannot_be_used_is_an_error(fn, mask, error, message):
+    with pytest.raises(error, match=message):
+        gather_hessians(lambda p, x: fn(x, p["w"]), {"w": normal(0, K, K)}, BATCHES, mask=mask)

@@ -1,5 +1,7 @@
 """`gptq` against the paper's algorithm in f64, and against plain rounding."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -97,3 +99,19 @@ def test_bad_arguments_name_the_fix():
         gptq(W.astype(jnp.int32), H, "mxfp4")
     with pytest.raises(TypeError, match="cannot carry a gradient"):
         jax.grad(lambda w: mx.dequantize(gptq(w, H, "mxfp4")).sum())(W)
+
+
+@pytest.mark.parametrize("tokens", [4, 40, 80, 200])
+def test_few_inputs_do_no_worse_than_rounding_to_nearest(tokens):
+    x, w = normal(7, tokens, K), normal(8, K, 256)
+    (hessian,) = mx.gather_hessians(lambda w, x: x @ w, w, [x]).values()
+    known = [pickle.loads(pickle.dumps(hessian)), *[np.asarray(hessian)] * (tokens < 50)]
+    nearest = jnp.linalg.norm(mx.fake_quantize(w, "mxfp4", axis=0) - w)
+    for each in known:  # The inputs are independent, so this is the error of the outputs too.
+        assert jnp.linalg.norm(mx.dequantize(gptq(w, each, "mxfp4")) - w) < 1.01 * nearest
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", mx.Format("int4", 8, "f32")], ids=str)
+def test_weights_at_the_top_of_f16_stay_finite(format):
+    w = (jnp.tanh(3 * W) * 65504).astype(jnp.float16)
+    assert np.isfinite(mx.dequantize(gptq(w, H, format))).all()

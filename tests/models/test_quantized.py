@@ -120,7 +120,7 @@ def test_the_check_for_dense_weights_can_fail():
     q = mx.quantize(W, "mxfp4", axis=0)
     assert "mx_dequantize" in primitives(quantized(lambda w: w + 1), q)
     if jax.default_backend() == "cpu":
-        with pytest.raises(AssertionError), pytest.warns(match="runs on dense values"):
+        with pytest.raises(AssertionError):
             run_packed(quantized(lambda w, x: x @ (w + 1)), (q, X), K * K)
 
 
@@ -143,8 +143,7 @@ def other_uses(w, x):
 @pytest.mark.parametrize("hadamard", [None, Hadamard(32, seed=3)], ids=["plain", "rotated"])
 def test_any_other_use_dequantizes(hadamard):
     q = quantize_tree(W, "mxfp8", hadamard=hadamard)
-    with pytest.warns(UserWarning, match="quantized: "):
-        assert_close(jax.jit(quantized(other_uses))(q, X), jax.jit(other_uses)(dequantized(q), X))
+    assert_close(jax.jit(quantized(other_uses))(q, X), jax.jit(other_uses)(dequantized(q), X))
 
 
 def test_rows_with_their_own_tensor_scales_are_decoded_to_be_joined():
@@ -174,6 +173,36 @@ def test_a_cast_to_bfloat16_stays_packed():
 
     q = mx.quantize(W, "mxfp4", axis=0)
     assert_close(run_packed(quantized(fn), (q, X), K * K), fn(mx.dequantize(q), X), 2**-7)
+
+
+@pytest.mark.parametrize("hadamard", [None, Hadamard(32)], ids=["plain", "rotated"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: w.astype(jnp.bfloat16).astype(jnp.float32) + 0,
+        lambda w, x: x @ w.astype(jnp.float16).astype(jnp.float32),
+        lambda w, x: x @ w.T.astype(jnp.bfloat16).T,
+        lambda w, x: w.astype(jnp.bfloat16)[:, jnp.array([1, 5])].astype(jnp.float32),
+    ],
+)
+def test_a_cast_rounds_a_packed_weight_as_it_does_a_dense_one(fn, hadamard):
+    q = quantize_tree(W, "nvfp4", hadamard=hadamard)
+    assert_close(quantized(fn)(q, X), fn(mx.dequantize(q), X), 1e-6)
+
+
+def test_widening_keeps_the_rounding_of_a_narrow_weight_and_leaves_it_packed():
+    q = mx.quantize(W.astype(jnp.bfloat16), "nvfp4", axis=0)
+    assert_close(quantized(lambda w: w.astype(float) + 0)(q), mx.dequantize(q).astype(float), 0)
+    assert "mx_dequantize" not in primitives(quantized(lambda w: X @ w.astype(float)), q)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", mx.Format("int8", 32, "f32")], ids=str)
+@pytest.mark.parametrize("fn", [layer, doubled_jvp, tripled_vjp, lambda x, w: x @ (w * w)])
+def test_the_scales_of_a_packed_weight_are_frozen(fn, format):
+    q = mx.quantize(W, format, axis=0)
+    gradient = jax.grad(lambda q: quantized(fn)(X, q).sum(), allow_int=True)(q)
+    scale = gradient.scales if gradient.tensor_scale is None else gradient.tensor_scale
+    assert scale.dtype == np.float32 and not scale.any()
 
 
 def test_vmap_over_packed_weights():
@@ -212,18 +241,6 @@ def test_the_recipe_quantizes_the_activation_on_either_side(fn):
     assert np.all(np.asarray(pullback(jnp.ones_like(value))[0]) != 0)
 
 
-def test_dense_products_follow_the_recipe_only_if_nothing_is_packed_or_on_request():
-    def fn(w, v, x):
-        return x @ w + jax.jit(jnp.matmul)(x, v)
-
-    recipe, v = recipes.forward_only("mxfp4"), STACK[0]
-    q, x4 = mx.quantize(W, "mxfp4", axis=0), mx.fake_quantize(X, "mxfp4")
-    w4, v4 = mx.dequantize(q), mx.fake_quantize(v, "mxfp4", axis=0)
-    assert_close(quantized(fn, recipe)(q, v, X), x4 @ w4 + X @ v)
-    assert_close(quantized(fn, recipe, dense_products=True)(q, v, X), x4 @ w4 + x4 @ v4)
-    assert_close(quantized(fn, recipe)(W, v, X), x4 @ w4 + x4 @ v4)
-
-
 def test_a_training_recipe_reaches_the_gradients():
     def by_hand(x, w):
         return jnp.tanh(mx.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=recipes.mxfp8))
@@ -231,7 +248,9 @@ def test_a_training_recipe_reaches_the_gradients():
     def gradients(fn):
         return jax.jit(jax.grad(lambda *args: fn(*args).sum(), (0, 1)))(X, W)
 
-    assert_close(gradients(quantized(jax.checkpoint(layer), recipes.mxfp8)), gradients(by_hand))
+    assert_close(
+        gradients(quantized(jax.checkpoint(layer), recipes.mxfp8, weights=1)), gradients(by_hand)
+    )
 
 
 def test_each_product_and_iteration_has_a_key_of_its_own():
@@ -250,6 +269,18 @@ def test_each_product_and_iteration_has_a_key_of_its_own():
     first, again, other = (np.asarray(run(jax.random.key(seed))) for seed in (0, 0, 1))
     np.testing.assert_array_equal(first, again)
     assert len({y.tobytes() for y in (*first, *other)}) == 16
+
+
+def test_the_noise_of_a_product_does_not_depend_on_other_equations():
+    def plain(p, x):
+        return x @ p["w"] + jnp.sin(x) @ p["w"]
+
+    def busy(p, x):
+        x = jax.jit(jnp.copy)(x) + 0 * (x @ x.T @ x + x @ p["v"])
+        return jax.checkpoint(jnp.matmul)(x, p["w"]) + jax.jit(lambda: jnp.sin(x) @ p["w"])()
+
+    params, key = {"v": STACK[0], "w": W}, jax.random.key(0)
+    assert_close(*(quantized(fn, NOISY, key=key)(params, X) for fn in (plain, busy)))
 
 
 def test_activations_follow_a_rotated_weight():
@@ -280,8 +311,8 @@ def test_it_runs_inside_shard_map_and_on_an_explicit_mesh():
         assert "mx_dequantize" not in primitives(gathered, x, q)
         assert_close(jax.jit(gathered)(x, q), expected)
         outside = jax.shard_map(layer, in_specs=(jax.P(), spec), out_specs=spec)
-        with pytest.warns(UserWarning, match="cannot see into shard_map"):
-            assert_close(jax.jit(quantized(outside))(x, q), expected)
+        assert "mx_dequantize" not in primitives(quantized(outside), x, q)
+        assert_close(jax.jit(quantized(outside))(x, q), expected)
 
 
 def test_a_sharding_constraint_leaves_a_weight_packed():

@@ -40,7 +40,7 @@ def test_the_first_matching_rule_sets_the_options():
 def test_the_report_accounts_for_every_leaf():
     reports = []
     tree = quantize_tree(PARAMS, "mxfp4", select="layers/0", report=reports.append)
-    quantize_tree(tree, "mxfp8", report=reports.append)
+    quantize_tree(tree, "mxfp8", select="", report=reports.append)
     first, second = reports
     assert first.taken == {"layers/0/kernel": "MXArray(float32[64,8], mxfp4, axis=-2)"}
     assert first.left == {
@@ -76,7 +76,7 @@ def test_a_rotated_array_stands_for_the_original():
     with pytest.raises(TypeError, match="dequantize"):
         np.asarray(q)
     with pytest.raises(TypeError, match=r"Call mx\.dequantize"):
-        mx.scaled_matmul(q, w.mT)
+        mx.hadamard(q)
 
 
 @pytest.mark.parametrize(
@@ -88,13 +88,13 @@ def test_a_rotated_array_stands_for_the_original():
         ({"select": []}, ValueError, "select is empty"),
         ({"select": "*kernel"}, ValueError, "not a regular expression"),
         ({"select": 3}, TypeError, "cannot select by 3"),
-        ({"axis": 2}, ValueError, "embedding: axis 2 is out of range"),
+        ({"axis": 2}, ValueError, "layers/0/kernel: axis 2 is out of range"),
         ({"select": Rule("kernel", "fp5")}, ValueError, "layers/0/kernel: .*unknown format"),
         ({"hadamard": 32}, TypeError, r"Use Hadamard\(32\)"),
         ({"hadamard": Hadamard(random=True)}, ValueError, "Fix the signs with a seed"),
-        ({"hessians": {}}, ValueError, "no entry for embedding"),
+        ({"hessians": {}}, ValueError, "no entry for layers/0/kernel"),
         ({"hessians": np.eye(2)}, TypeError, "hessians must map paths"),
-        ({"select": "emb", "hessians": {"embedding": np.eye(64)}}, ValueError, "embedding: gptq"),
+        ({"select": "emb", "hessians": {"embedding": np.eye(10)}}, ValueError, "embedding: gptq"),
         ({"report": True}, TypeError, "report must be callable"),
     ],
 )
@@ -116,6 +116,7 @@ def test_likely_mistakes_are_explained():
         mx.gather_hessians({"w": w}, jnp.matmul, [w])
     with pytest.raises(ValueError, match="2 leaves have the path a/b"):
         mx.quantize_tree({"a/b": w, "a": {"b": w}}, "mxfp4")
-    rotated = jax.eval_shape(lambda w: mx.quantize_tree(w, "mxfp4", hadamard=mx.Hadamard(32)), w)
-    with pytest.raises(TypeError, match=r"as an argument to mx\.quantized"):
-        w.T @ rotated
+    with pytest.raises(ValueError, match=r"no leaf looks like .*: embedding is a table.*`select`"):
+        mx.quantize_tree({"embedding": w}, "mxfp4")
+    with pytest.raises(TypeError, match="as `recipe=`"):
+        Rule("mlp", mx.recipes.mxfp8)

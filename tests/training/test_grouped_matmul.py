@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from harness import packed, values_of
 from jax import lax
-from training_reference import assert_close, normal, slow, with_gradients
+from training_reference import assert_close, dyadic, normal, products, slow, with_gradients
 
 import jax_mx as mx
 
@@ -134,3 +134,51 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=f"grouped_matmul: .*{message}"):
             mx.grouped_matmul(*arguments)
+
+
+FP4 = mx.Quantizer("mxfp4")
+ROTATED = mx.Product(FP4, FP4, hadamard=mx.Hadamard(64, seed=1))
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        mx.recipes.mxfp8,
+        mx.recipes.forward_only("mxfp4"),
+        mx.Recipe(ROTATED, ROTATED, ROTATED),
+        mx.Recipe(ROTATED, weight_grad=mx.Product()),
+    ],
+    ids=["mxfp8", "forward_only", "rotated", "partly_straight"],
+)
+def test_under_a_recipe_each_group_is_a_product_of_its_own(recipe):
+    x, w, g = dyadic((83, 40), (4, 40, 9), (83, 9))
+
+    @jax.jit
+    def run(sizes):
+        return with_gradients(lambda x, w: mx.grouped_matmul(x, w, sizes, recipe=recipe))(x, w, g)
+
+    for sizes in ([5, 0, 70, 1], [0, 0, 0, 83], [0, 0, 0, 0]):
+        y, dx, dw = (np.zeros(v.shape) for v in (g, x, w))
+        for group, end in enumerate(np.cumsum(sizes)):
+            if sizes[group]:
+                rows = slice(end - sizes[group], end)
+                y[rows], dx[rows], dw[group] = products(x[rows], w[group], g[rows], recipe)
+        assert_close(run(jnp.array(sizes)), (y, dx, dw))
+
+
+def test_rows_outside_every_group_take_no_part_in_a_scale():
+    x, w, g = normal((23, 40), (2, 40, 9), (23, 9))
+    options = {"recipe": mx.recipes.nvfp4, "key": jax.random.key(0)}
+    run = jax.jit(with_gradients(lambda x, w: mx.grouped_matmul(x, w, [7, 10], **options)))
+    outside = np.arange(23)[:, None] >= 17
+    for junk in (1e6, np.nan):
+        spoiled = run(np.where(outside, junk, x), w, np.where(outside, junk, g))
+        jax.tree.map(np.testing.assert_array_equal, spoiled, run(x, w, g))
+
+
+def test_a_recipe_trains_sharded_experts(mesh):
+    x, w, g = normal((128, 64), (2, 64, 32), (128, 32))
+    options = {"recipe": mx.recipes.mxfp8}
+    run = jax.jit(with_gradients(lambda x, w: mx.grouped_matmul(x, w, [50, 70], **options)))
+    placed = jax.device_put((x, w, g), (jax.P("a"), jax.P("b"), jax.P("a")))
+    assert_close(run(*placed), jax.device_get(run(x, w, g)))

@@ -215,3 +215,9 @@ def test_experts_on_auto_axes_stay_there_in_both_passes():
     results, collectives, used_kernel = run(gradient, *operands, out_shardings=like)
     assert_close(results, jax.jit(gradient)(x, w))
     assert used_kernel and collectives == {("all-reduce", "f32")}
+
+
+def test_vmap_of_a_grouped_product_over_a_sharded_axis_is_refused(explicit):
+    x, w = jax.device_put(np.ones((2, 4, 8), np.float32), jax.P("a")), np.ones((1, 8, 2), "f4")
+    with pytest.raises(ValueError, match=r"Use jax\.shard_map"):
+        jax.vmap(lambda x: mx.grouped_matmul(x, w, [4]))(x)

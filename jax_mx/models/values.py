@@ -1,0 +1,161 @@
+"""What the interpreter holds for each variable: an array, packed or not, and facts about it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mx import compat
+from jax_mx.array import MXArray, RotatedArray, packed_of
+from jax_mx.formats import Format
+from jax_mx.primitives import sharding
+from jax_mx.primitives.dequantize import dequantize
+from jax_mx.recipe import Recipe
+
+_STATIC = {"static": True}
+_NORMAL = 1 << 23  # Added to a row's number, it makes the bits of a normal f32.
+
+
+class Kind(enum.IntEnum):
+    """What an array was computed from. Of two factors, the one of the later kind is the weight."""
+
+    FILL = enum.auto()  # A smaller array, broadcast.
+    INPUT = enum.auto()  # Other arguments and constants alone.
+    ACTIVATION = enum.auto()
+    STATE = enum.auto()  # A packed array that was written to.
+    MIXED = enum.auto()  # A weight and an input of its size: a masked weight, or perhaps no weight.
+    TABLE = enum.auto()  # A leaf that is not a layer's matrix, such as a table or a gain.
+    LAYER = enum.auto()
+
+
+class Source(NamedTuple):
+    """A leaf among the weights."""
+
+    place: tuple[int, int] | None  # Its argument and its number there, if its axis is checked.
+    path: str
+    recipe: Recipe | None
+    is_parameter: bool  # False for a packed leaf of another argument.
+
+
+class Origin(NamedTuple):
+    kind: Kind = Kind.INPUT
+    source: Source | None = None
+    is_rounded: bool = False  # It comes from a packed weight, and is not to be rounded again.
+    axis: int | None = None  # Once that is dequantized, its block axis, for as long as it is known.
+
+    @property
+    def is_weight(self) -> bool:
+        return self.kind >= Kind.MIXED
+
+    def unchecked(self) -> Origin:
+        """For an array whose uses say nothing of the axis along which its source was packed."""
+        return self._replace(source=self.source and self.source._replace(place=None))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Probe:
+    """A dense weight under calibration, which knows where in the tree's leaf each row is from.
+
+    It moves as a packed array whose carrier holds the values, and whose scales hold their row's
+    number. Nothing reads its codes, so XLA drops them.
+    """
+
+    packed: MXArray
+    path: str = dataclasses.field(metadata=_STATIC)
+
+    @classmethod
+    def of(cls, path: str, w: jax.Array, axis: int) -> Probe:
+        values, format = jnp.moveaxis(w, axis, -1), Format("int2", 8, "f32")
+        *rows, length = values.shape
+        numbers = jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(*rows, 1) + _NORMAL
+        data = jnp.zeros((*rows, 2 * format.blocks(length)), jnp.uint8)
+        scales = jnp.broadcast_to(numbers, (*rows, format.blocks(length))).view(jnp.float32)
+        place = sharding.mesh_of(values), jax.P(*sharding.spec_of(values))
+        data, scales = (sharding.resharded(leaf, *place) for leaf in (data, scales))
+        ragged = length if length % 8 else None
+        return cls(MXArray(data, scales, None, values, format, w.dtype, axis, ragged), path)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.packed.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.packed.ndim
+
+    @property
+    def rows(self) -> jax.Array:
+        """For each row, its flat index among those of the tree's leaf."""
+        return sharding.replicated(self.packed.scales)[..., 0].view(jnp.int32) - _NORMAL
+
+
+def block_axis(w: Any) -> int:
+    return packed_of(w).axis % w.ndim
+
+
+def dense(x: Any) -> Any:
+    if isinstance(x, Probe):
+        values: Any = x.packed.carrier
+        return jnp.moveaxis(values, -1, x.packed.axis)
+    return dequantize(x) if isinstance(x, MXArray | RotatedArray) else x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    array: Any
+    live: jax.Array | None = None
+    """Under calibration with a mask, which entries are not padding."""
+    origin: Origin = dataclasses.field(default=Origin(), metadata=_STATIC)
+    casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    """The casts that a packed array has been through, which take effect when it is dequantized."""
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.array, MXArray | RotatedArray | Probe)
+
+    @property
+    def axis(self) -> int | None:
+        """The block axis that it has or had, from the end."""
+        return packed_of(self.array).axis if self.is_packed else self.origin.axis
+
+    def dense(self) -> Any:
+        values = dense(self.array)
+        for dtype in self.casts:
+            values = values.astype(dtype)
+        return values
+
+    def unpacked(self) -> Value:
+        kind = Kind.ACTIVATION if self.origin.kind is Kind.STATE else self.origin.kind
+        return Value(self.dense(), self.live, self.origin._replace(kind=kind, axis=self.axis))
+
+    def cast(self, dtype: np.dtype) -> Value:
+        is_undone = dtype == packed_of(self.array).dtype and not self.rounded_to()
+        return dataclasses.replace(self, casts=() if is_undone else (*self.casts, dtype))
+
+    def rounded_to(self) -> set[np.dtype]:
+        """Those of the casts that change values."""
+        q = packed_of(self.array)
+        fits = [jnp.bfloat16] if q is self.array and q.format.scale == "e8m0" else []
+        return {
+            d for d in self.casts if d.itemsize <= q.dtype.itemsize and d not in (q.dtype, *fits)
+        }
+
+    def stand_in(self) -> Any:
+        """The type of its dense values, with their sharding."""
+        if not self.is_packed:
+            return self.array
+        q = packed_of(self.array)
+        dtype, spec = (q.dtype, *self.casts)[-1], sharding.type_of(q).sharding.spec
+        return compat.type_like(q.data, self.array.shape, dtype, spec)
+
+
+def is_value(x: Any) -> bool:
+    return isinstance(x, Value)
