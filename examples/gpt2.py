@@ -130,10 +130,15 @@ def weight_bytes(params: gpt2.Params) -> int:
     return sum(w.nbytes for path, w in params.items() if path not in ("wte.weight", "wpe.weight"))
 
 
+def on_matrices(fn: Any, recipe: mx.Recipe | None) -> Any:
+    """`fn` on packed weights. The recipe leaves out the head, which four bits would ruin."""
+    return mx.quantized(fn, recipe, select=recipe and MATRICES)
+
+
 def perplexity(
     params: gpt2.Params, recipe: mx.Recipe | None, scored: np.ndarray, name: str
 ) -> float:
-    loss = jax.jit(mx.quantized(gpt2.loss, recipe))
+    loss = jax.jit(on_matrices(gpt2.loss, recipe))
     losses = [float(loss(params, window)) for window in progress(scored, f"{name}: scoring")]
     return float(np.exp(np.mean(losses)))
 
@@ -142,7 +147,7 @@ def generation(
     params: gpt2.Params, recipe: mx.Recipe | None, prompt: np.ndarray, name: str
 ) -> tuple[float, np.ndarray]:
     """Tokens per second, as the median of the runs after the one that compiles, and the tokens."""
-    generate = jax.jit(mx.quantized(gpt2.generate, recipe), static_argnums=2)
+    generate = jax.jit(on_matrices(gpt2.generate, recipe), static_argnums=2)
     seconds = []
     for _ in progress(range(1 + TIMED_RUNS), f"{name}: generating"):
         start = time.perf_counter()

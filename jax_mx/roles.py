@@ -12,7 +12,8 @@ Shape = tuple[int, ...]
 
 WEIGHT, STATE = "a layer's weight", "state"
 _HEAD, _ROUTER, _NARROW = "an output head", "a router", "too few inputs to fill a block"
-MULTIPLIED = (WEIGHT, _HEAD, _ROUTER, _NARROW)
+_ADAPTER = "an adapter, which is for training"
+MULTIPLIED = (WEIGHT, _HEAD, _ROUTER, _NARROW, _ADAPTER)
 
 # Each is searched for in the words of a leaf's name, such as "ln weight" for "h.0.ln_1.weight".
 _NAMED = {
@@ -22,7 +23,7 @@ _NAMED = {
     r"|table|codebook|cls|latents|freqs?|cos|sin|rope|mask)\b",
 }
 _LAYERS = r"\b(kernel|proj\w*|dense|linear|fc|mlp|conv|mix\w*)\b"
-_HEADS = r"^(lm )?head\b|\b(unembed\w*|logits)\b"
+_HEADS = r"^(lm )?head\b|\b(unembed\w*|embed out|logits)\b"
 _EXPERTS = re.compile(r"experts|_exps\.|mlp[12]_weight$")
 _CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)\.weight$")
 _FEWEST_INPUTS = 8
@@ -59,7 +60,10 @@ def roles(
         is_equinox = type(owner).__module__.startswith("equinox.nn")
         words = _words(f"{type(owner).__name__} {name}" if is_equinox else f"{layer} {name}")
         for kind, pattern in _NAMED.items():
-            if re.search(pattern, words) and (name == "bias" or not re.search(_LAYERS, words)):
+            # A "norm proj" is a layer, and so is a "linear pos", but an "mlp norm" is not.
+            if (found := re.search(pattern, words)) and not re.search(
+                _LAYERS, words if kind == "a table" else words[found.end() :]
+            ):
                 return Role(kind, -1)
         others = [other for key, other in in_module[module].items() if key != path]
         axis: int | None
@@ -97,8 +101,10 @@ def _kind(
     path: str, layer: str, name: str, shape: Shape, others: list[Shape], stacks: Collection[Shape]
 ) -> str:
     """What a leaf is that is not named as a bias, a gain or a table."""
-    if re.search(r"\bcached?\b", _words(path)):
+    if re.search(r"\b(cached?|opt state)\b", _words(path)):
         return STATE
+    if re.search(r"\blora (a|b)\b", _words(path)):
+        return _ADAPTER
     if re.search(_HEADS, layer) or path == "output.weight":
         return _HEAD
     # The gate of a gated unit has a twin of its size. That of a mixture of experts has none.
@@ -110,7 +116,8 @@ def _kind(
             continue
         if count == shape[-2] < min(rows, columns) and (name != "kernel" or layers):
             return "a stack of vectors"
-        if count < max(rows, columns) and {*shape[-2:]} in ({count, rows}, {count, columns}):
+        is_per_expert = {*shape[-2:]} in ({count, rows}, {count, columns})
+        if is_per_expert and count < min(rows, columns) and not has_twin:
             return _ROUTER
     return WEIGHT
 
@@ -127,9 +134,15 @@ def _input_axis(
         return -2 if conv1d and _CONV1D.search(path) else -1
     if len(shape) == 2:
         return -2 if path.removesuffix(".value").endswith("kernel") else None
+    if is_expert_stack(path):
+        return None
     inputs, heads, size = shape[-3:]
     # Attention's [inputs, heads, size], beside an output projection of [heads, size, inputs].
     beside = any(len(other) == len(shape) and other[-2:] == (size, inputs) for other in others)
     if inputs > heads and (beside or inputs == heads * size):
         return -3
-    return -2 if inputs < min(heads, size) and not is_expert_stack(path) else None
+    # Axes of layers, heads and fused parts are short, and they may follow the inputs.
+    longest = max(range(-len(shape), -1), key=shape.__getitem__)
+    if shape[longest] >= max(32, 4 * heads):
+        return longest
+    return -2 if inputs < min(heads, size) else None

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,11 +14,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_mx.array import is_packed
-from jax_mx.methods.hessians import counted
+from jax_mx.array import is_packed, to_stored
 from jax_mx.models import equations, padding, products
 from jax_mx.models.control_flow import RULES
 from jax_mx.models.interpreter import Interpreter
+from jax_mx.models.moments import Sums
 from jax_mx.models.values import Kind, Origin, Probe, Value, block_axis
 from jax_mx.primitives.sharding import replicated
 from jax_mx.selection import Selection, choose_leaves
@@ -61,7 +59,7 @@ def gather_hessians(
         )
     choices, structure = choose_leaves("gather_hessians", params, select)
     axes = {c.path: c.axis("gather_hessians", axis) for c in choices if c.rule}
-    sums = _Sums()
+    sums = Sums({c.path: to_stored(c.leaf.shape, axes[c.path]) for c in choices if c.rule})
     run = Interpreter(functools.partial(_observe, sums, mask is not None), RULES)
     arrays = {i: c.leaf for i, c in enumerate(choices) if c.rule or _is_array(c.leaf)}
 
@@ -70,10 +68,12 @@ def gather_hessians(
         leaves = [arrays.get(i, choice.leaf) for i, choice in enumerate(choices)]
         for i, (c, x) in enumerate(zip(choices, leaves, strict=True)):
             if c.rule or is_packed(x):
-                weight = Probe.of(c.path, x, axes[c.path]) if c.rule else x
+                weight = Probe.of(c.path, x, axes[c.path], sums.first_rows[c.path]) if c.rule else x
                 leaves[i] = Value(weight, origin=Origin(Kind.LAYER))
         run.call(fn, (structure.unflatten(leaves), _masked(batch, mask)), None)
-        return jnp.zeros(())  # XLA then computes only what the observed products need.
+        # XLA then computes only what the observed products need. On a CPU it fails to compile a
+        # result that is also the scalar zero from which a sum starts.
+        return jnp.zeros(0)
 
     count = 0
     for batch, own in _with_masks(batches, mask):
@@ -82,7 +82,14 @@ def gather_hessians(
     jax.effects_barrier()
     if not count:
         raise ValueError("gather_hessians: batches is empty. Pass at least one batch.")
-    return {c.path: sums.mean(c.path, c.leaf.shape, axes[c.path]) for c in choices if c.rule}
+    for c in choices:
+        if c.rule and c.path not in sums.parts:
+            raise ValueError(
+                f"gather_hessians: no matrix product contracted {c.path}, of shape {c.leaf.shape}, "
+                f"along axis {axes[c.path]}. Give the axis that the model contracts. Do not select "
+                "a leaf that is only looked up, or that is changed before it is multiplied."
+            )
+    return {path: sums.mean(path) for path in axes}
 
 
 def _is_array(leaf: Any) -> bool:
@@ -122,7 +129,7 @@ def _masked(batch: Any, mask: jax.Array | None) -> Any:
 
 
 def _observe(
-    sums: _Sums, has_mask: bool, eqn: JaxprEqn, operands: list[Value], *_: Any
+    sums: Sums, has_mask: bool, eqn: JaxprEqn, operands: list[Value], *_: Any
 ) -> jax.Array:
     name, (summed, batch) = eqn.primitive.name, equations.numbers(eqn)
     for side, (w, x) in enumerate((operands[:2], operands[1::-1])):
@@ -142,31 +149,34 @@ def _observe(
                 f"gather_hessians: cannot tell which inputs of {w.path} are padding, since they do "
                 "not follow from the masked arrays. Do not select it, or pass unpadded batches."
             )
-        inputs = replicated(x.dense()).astype(jnp.float32), replicated(padding.live_of(x))
-        if name in equations.GROUPED:
-            _observe_groups(sums, w, *inputs, replicated(operands[2].array))
-            continue
         # Along a batch axis, or another contracted one, each part of `w` has inputs of its own.
         pairs = dict(
             zip((*batch[side], *summed[side]), (*batch[1 - side], *summed[1 - side]), strict=True)
         )
         along = pairs.pop(block_axis(w))
+        inputs = [replicated(x.dense()).astype(jnp.float32), replicated(padding.live_of(x))]
+        length = w.shape[block_axis(w)] * math.prod(map(lax.axis_size, w.split_over))
+        if w.split_over:
+            inputs = [lax.all_gather(v, w.split_over, axis=along, tiled=True) for v in inputs]
+        if name in equations.GROUPED:
+            _observe_groups(sums, w, inputs[0], inputs[1], replicated(operands[2].array))
+            continue
         pairs = {} if name == equations.CONVOLUTION else pairs  # Its positions share their inputs.
         groups = math.prod(w.shape[i] for i in pairs)
         vectors, live = (
             jnp.moveaxis(v, [*pairs.values(), along], [*range(len(pairs)), -1]).reshape(
-                groups, -1, w.shape[block_axis(w)]
+                groups, -1, length
             )
             for v in inputs
         )
         vectors = jnp.where(live.any(-1, keepdims=True), vectors, 0)
         rows = jnp.expand_dims(w.rows, block_axis(w))
         rows = jnp.moveaxis(rows, list(pairs), range(len(pairs))).reshape(groups, -1)
-        sums.record(w.path, _matmul(vectors.mT, vectors), live.any(-1).sum(-1), rows)
+        sums.record(_matmul(vectors.mT, vectors), live.any(-1).sum(-1), rows)
     return products.multiply(eqn, operands, 1, None, None)
 
 
-def _observe_groups(sums: _Sums, w: Probe, x: jax.Array, live: jax.Array, sizes: jax.Array) -> None:
+def _observe_groups(sums: Sums, w: Probe, x: jax.Array, live: jax.Array, sizes: jax.Array) -> None:
     ends = jnp.cumsum(sizes.astype(jnp.int32)) if sizes.ndim == 1 else sizes[:, 1]
     owners = jnp.where(live.any(-1), jnp.searchsorted(ends, jnp.arange(len(x)), side="right"), -1)
 
@@ -175,48 +185,4 @@ def _observe_groups(sums: _Sums, w: Probe, x: jax.Array, live: jax.Array, sizes:
         return _matmul(own.T, own), (owners == group).sum()
 
     totals, counts = lax.map(moments, jnp.arange(len(sizes)))
-    sums.record(w.path, totals, counts, w.rows)
-
-
-class _Sums:
-    """Sums of outer products, by leaf and by the first and last of its rows that they met."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._parts: dict[str, dict[tuple[int, int], Any]] = collections.defaultdict(dict)
-
-    def record(self, path: str, totals: jax.Array, counts: jax.Array, rows: jax.Array) -> None:
-        """Add each group's sum, by a callback, which reaches the host from any loop or branch."""
-        add = functools.partial(self._add, path)
-        jax.debug.callback(add, totals, counts, rows.min(1), rows.max(1))
-
-    def _add(self, path: str, totals: Any, counts: Any, firsts: Any, lasts: Any) -> None:
-        spans = zip(np.asarray(firsts).tolist(), np.asarray(lasts).tolist(), strict=True)
-        groups = zip(spans, np.asarray(totals), np.asarray(counts).tolist(), strict=True)
-        with self._lock:
-            for span, total, count in groups:
-                before, seen = self._parts[path].get(span, (0, 0))
-                self._parts[path][span] = before + total, seen + count
-
-    def mean(self, path: str, shape: tuple[int, ...], axis: int) -> np.ndarray:
-        parts = self._parts.pop(path, None)
-        if not parts:
-            raise ValueError(
-                f"gather_hessians: no matrix product contracted {path}, of shape {shape}, along "
-                f"axis {axis}. Give the axis that the model contracts. Do not select a leaf that "
-                "is only looked up, or that is changed before it is multiplied."
-            )
-        rows = list(shape)
-        length = rows.pop(axis)
-        # The stack is as many leading axes as no single product spanned.
-        for depth in reversed(range(len(rows))):
-            per_layer = math.prod(rows[depth:])
-            if all(first // per_layer == last // per_layer for first, last in parts):
-                break
-        totals = np.zeros((math.prod(rows[:depth]), length, length), np.float32)
-        counts = np.zeros((len(totals), 1, 1), np.float32)
-        for (first, _), (total, count) in parts.items():
-            totals[first // per_layer] += total
-            counts[first // per_layer] += count
-        totals /= np.maximum(counts, 1)
-        return counted(totals.reshape(*rows[:depth], length, length), counts.reshape(rows[:depth]))
+    sums.record(totals, counts, w.rows)

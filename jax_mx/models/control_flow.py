@@ -13,11 +13,11 @@ from jax.extend.core import JaxprEqn
 
 from jax_mx import compat
 from jax_mx.array import MXArray, RotatedArray, length_of, packed_of, partition_specs
-from jax_mx.models import custom_derivatives
+from jax_mx.models import custom_derivatives, padding
 from jax_mx.models.agreement import Agreement, Disagreed, retried
 from jax_mx.models.interpreter import Interpreter, Key, fold
-from jax_mx.models.values import Kind, Value, block_axis
-from jax_mx.primitives.sharding import shard_count
+from jax_mx.models.values import Kind, Probe, Value, block_axis
+from jax_mx.primitives.sharding import axis_names, shard_count
 
 
 def _jit(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> list[Value]:
@@ -55,10 +55,11 @@ def _scan(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key) -> l
         run.coverage.taken_apart(x) if x.is_packed and block_axis(x.array) == 0 else x
         for x in operands[fixed + carried :]
     ]
-    agreed = Agreement()
+    agreed, is_masked = Agreement(), any(x.live is not None for x in stacked)
 
     def body(carry: list[Value], sliced: tuple[list[Value], Any]) -> tuple[Any, Any]:
         values, step = sliced
+        carry = [padding.in_step(x, values, is_masked) for x in carry]
         results = run.evaluate(eqn.params["jaxpr"], [*constants, *carry, *values], fold(key, step))
         return agreed(results[:carried]), results[carried:]
 
@@ -112,8 +113,12 @@ def _shard_map(run: Interpreter, eqn: JaxprEqn, operands: list[Value], key: Key)
             return x
         w, entries = x.array, (*spec.partitions, *[None] * x.array.ndim)
         q, shards = packed_of(w), shard_count(mesh, entries[block_axis(w)])
-        if shards == 1 or (q.length is None and q.scales.shape[-1] % shards == 0 and q is w):
+        is_whole = q.length is None and q.scales.shape[-1] % shards == 0
+        if shards == 1 or (is_whole and q is w):
             return x
+        if isinstance(w, Probe) and is_whole:
+            split = (*w.split_over, *axis_names(entries[block_axis(w)]))
+            return dataclasses.replace(x, array=dataclasses.replace(w, split_over=split))
         if isinstance(w, RotatedArray) and w.length == length_of(q):
             run = w.length // shards
             if run % w.hadamard.size == run % q.format.block_size == 0:

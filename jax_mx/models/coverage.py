@@ -64,6 +64,7 @@ class Coverage:
             raise ValueError(
                 "quantized: the recipe governs no product, since none multiplies activations by a "
                 "weight. The weights are the leaves of fn if it is a module, or else of its first "
-                "argument, and all packed leaves. Give other arguments' numbers as `weights=`, or "
-                "pass dense_products=True to govern every product."
+                "argument (unless that is named `x` or the like), and all packed leaves. Pass "
+                "weights that fn closes over as an argument, and give their numbers as in "
+                "`weights=(1,)`. Or pass dense_products=True to govern every product."
             )

@@ -140,7 +140,7 @@ class Interpreter:
         return self.recipe if x.origin.source is None else x.origin.source.recipe
 
     def _product(self, eqn: JaxprEqn, operands: list[Value], key: Key, uses: Any) -> Value:
-        side, origin = origins.of_product(*operands[:2])
+        side, origin = origins.of_product(eqn, *operands[:2])
         self.coverage.multiplied(eqn, operands[:2])
         recipe, source = None, None if side is None else operands[side].origin.source
         if self.has_recipes and (side is not None or self.dense_products):

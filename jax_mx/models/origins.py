@@ -42,14 +42,18 @@ def _rank(x: Value) -> int:
     return x.origin.kind + len(Kind) * x.origin.is_rounded
 
 
-def of_product(lhs: Value, rhs: Value) -> tuple[int | None, Origin]:
+def of_product(eqn: JaxprEqn, lhs: Value, rhs: Value) -> tuple[int | None, Origin]:
     """The side of the weight, if there is one, and the origin of the result."""
     left, right = _rank(lhs), _rank(rhs)
     if left != right:
         return int(right > left), ACTIVATION
-    if left > Kind.MIXED:  # Two weights make a third, as low-rank factors do.
-        return None, rhs.origin._replace(axis=None)
-    return 1 if left and lhs.origin.source != rhs.origin.source else None, ACTIVATION
+    if left <= Kind.MIXED:
+        return 1 if left and lhs.origin.source != rhs.origin.source else None, ACTIVATION
+    (summed, _), (batch, _) = equations.numbers(eqn)
+    depth, stack = (math.prod(_shape(lhs)[i] for i in axes) for axes in (summed, batch))
+    if min(_size(lhs), _size(rhs)) < stack * depth**2:  # A few learned rows, such as queries.
+        return int(_size(rhs) >= _size(lhs)), ACTIVATION
+    return None, rhs.origin._replace(axis=None)  # Two weights make a third, as low-rank factors do.
 
 
 def of_result(eqn: JaxprEqn, operands: Sequence[Value], result: Any) -> Origin:
@@ -58,10 +62,10 @@ def of_result(eqn: JaxprEqn, operands: Sequence[Value], result: Any) -> Origin:
         return ACTIVATION
     name, kinds = eqn.primitive.name, [x.origin.kind for x in operands]
     weights = [x for x in operands if x.origin.is_weight]
-    is_spread = name == "broadcast_in_dim" and math.prod(result.shape) != math.prod(
+    is_spread = name in ("broadcast_in_dim", "tile") and math.prod(result.shape) != math.prod(
         _shape(operands[0])
     )
-    if is_spread and (kinds[0] is not Kind.LAYER or _is_vector(operands[0])):
+    if is_spread and (kinds[0] < Kind.MIXED or kinds[0] is Kind.TABLE or _is_vector(operands[0])):
         return Origin(Kind.FILL)
     if not weights:
         # Only this tells a packed array that `fn` makes from one that it closes over.
@@ -71,6 +75,8 @@ def of_result(eqn: JaxprEqn, operands: Sequence[Value], result: Any) -> Origin:
 
     w = max(weights, key=lambda x: (_size(x), _rank(x)))
     origin, joins = w.origin._replace(axis=_block_axis(eqn, w, result)), name.startswith(_JOINS)
+    if is_spread:  # A weight for each example, or learned activations for each.
+        return origin._replace(kind=Kind.MIXED)
     if name in ("concatenate", "stack"):
         _require_one_recipe(weights)
     if name == "gather" and len(eqn.params["dimension_numbers"].offset_dims) < 2:

@@ -33,6 +33,8 @@ _MOVES: dict[str, int | None] = {
 
 def marked(x: jax.Array, live: jax.Array) -> jax.Array:
     """`live`, with the shape and the sharding of `x`."""
+    if summed := tuple(compat.varying_axes(live) - compat.varying_axes(x)):  # After a collective.
+        live = lax.pmax(live.astype(np.uint8), summed) > 0
     return jnp.zeros_like(x, bool) | sharding.replicated(live)
 
 
@@ -76,26 +78,53 @@ def _live(eqn: JaxprEqn, operands: Sequence[Value], result: Any) -> jax.Array | 
     lives = [sharding.replicated(x.live) for x in operands if x.live is not None]
     if name.startswith(("reduce_", "arg")) and "axes" in params:
         return lives[0].any(params["axes"])
-    slides = name == equations.CONVOLUTION or name.startswith("reduce_window")
-    aligned = [_aligned(live, getattr(result, "shape", None), slides) for live in lives]
+    if name == equations.CONVOLUTION or name.startswith("reduce_window"):
+        return _of_windows(eqn, lives[0], result.shape)
+    aligned = [_aligned(live, getattr(result, "shape", None)) for live in lives]
     known = [live for live in aligned if live is not None]
     return functools.reduce(operator.and_, known) if known else None
 
 
-def _aligned(live: jax.Array, shape: Any, slides: bool) -> jax.Array | None:
-    """`live` for a result that is computed entry by entry, row by row, or in sliding windows."""
+def _aligned(live: jax.Array, shape: Any) -> jax.Array | None:
+    """`live` for a result that is computed entry by entry, or row by row."""
     if shape is None or live.ndim not in (0, len(shape)):
         return None
-    for axis, (size, wanted) in enumerate(zip(live.shape, shape, strict=False)):
-        if size in (1, wanted):
-            continue
-        if slides:
-            live = jnp.take(live, np.arange(wanted) * size // wanted, axis)
-        elif axis == live.ndim - 1:
-            live = live.any(-1, keepdims=True)
+    if any(size not in (1, wanted) for size, wanted in zip(live.shape[:-1], shape, strict=False)):
+        return None
+    return live if live.shape[-1:] in ((), shape[-1:]) else live.any(-1, keepdims=True)
+
+
+def _of_windows(eqn: JaxprEqn, live: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """A window is live if the unpadded input would have it: both its ends are, less the margins."""
+    strides = dict(enumerate(eqn.params["window_strides"]))
+    if eqn.primitive.name == equations.CONVOLUTION:
+        inputs, _, outputs = eqn.params["dimension_numbers"]
+        live = live.any(inputs[1], keepdims=True).transpose(np.take(inputs, np.argsort(outputs)))
+        strides = dict(zip(outputs[2:], strides.values(), strict=True))
+    for axis, stride in strides.items():
+        size, count = live.shape[axis], shape[axis]
+        starts = np.arange(count) * stride
+        if starts[-1] >= size:  # The input is dilated, or padded by more than a window.
+            live = jnp.take(live, np.arange(count) * size // count, axis)
         else:
-            return None
+            live = jnp.take(live, starts, axis) & jnp.take(
+                live, starts + size - 1 - starts[-1], axis
+            )
     return live
+
+
+def in_step(carry: Value, sliced: Sequence[Value], is_masked: bool) -> Value:
+    """The state of a recurrence is padding in the steps whose inputs are."""
+    if not is_masked or carry.origin.is_weight:
+        return carry
+    live = live_of(carry)
+    for x in sliced:
+        if x.live is not None and x.live.ndim and x.live.shape[:-1] == live.shape[:-1]:
+            live = marked(
+                carry.dense(),
+                sharding.replicated(live) & sharding.replicated(x.live).any(-1, keepdims=True),
+            )
+    return dataclasses.replace(carry, live=live)
 
 
 def _of_product(factors: Sequence[Value], numbers: Any) -> jax.Array:

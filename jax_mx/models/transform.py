@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,7 +44,8 @@ def quantized(
       included. The weight is its `rhs` on whichever side it stands, and is not rounded again if it
       was packed. Where the recipe cannot be followed, that is an error.
     - `weights`: the numbers of the arguments that hold the weights. If `fn` is a module, they are
-      by default its own leaves. Packed leaves count wherever they are.
+      by default its own leaves, and a first argument named `x` or the like is not taken. Packed
+      leaves count wherever they are.
     - `select`: as in `quantize_tree`, the weights that follow `recipe`. A `Rule` may have a
       `recipe` of its own, or None. If every rule has, the other weights follow `recipe`.
     - `key`: for a random recipe. It is folded for each weight, each use and each loop iteration.
@@ -93,9 +95,8 @@ def quantized(
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         parts = (fn.__self__ if inspect.ismethod(fn) else fn, *args, *kwargs.values())
         found = [leaves_of_tree("quantized", part, rules) for part in parts]
-        places = _weight_places(
-            any(_is_array(x.leaf) for x in found[0][0]), numbers, weights, len(args)
-        )
+        is_module = any(_is_array(x.leaf) for x in found[0][0])
+        places = _weight_places(fn, is_module, numbers, weights, len(args))
         chosen = {
             (i, j): x
             for i, (leaves, _) in enumerate(found)
@@ -146,13 +147,27 @@ def _is_array(x: Any) -> bool:
     return is_dense or is_packed(x)
 
 
-def _weight_places(is_module: bool, numbers: Sequence[int], given: Any, count: int) -> set[int]:
+def _weight_places(
+    fn: Any, is_module: bool, numbers: Sequence[int], given: Any, count: int
+) -> set[int]:
     """Which of the function and its arguments hold the weights."""
     if given == 0:
-        return {0} if is_module else {1}
+        return {0} if is_module or _takes_data_first(fn) else {1}
     if any(not -count <= i < count for i in numbers):
         raise ValueError(f"quantized: weights={given!r}, but fn got {count} positional arguments.")
     return {0, *(1 + i % count for i in numbers)}
+
+
+def _takes_data_first(fn: Any) -> bool:
+    """Whether the first parameter is named as activations are, which must not pass for weights."""
+    try:
+        first = next(iter(inspect.signature(fn).parameters), "")
+    except (TypeError, ValueError):
+        return False
+    return (
+        re.fullmatch(r"xs?|h|inputs?|batch|images?|data|features|activations|hidden\w*", first)
+        is not None
+    )
 
 
 def _followed(x: Leaf, source: Source) -> Value:

@@ -61,7 +61,7 @@ class Origin(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe:
-    """A dense weight under calibration, which knows where in the tree's leaf each row is from.
+    """A dense weight under calibration, which knows where in the tree each row is from.
 
     It moves as a packed array whose carrier holds the values, and whose scales hold their row's
     number. Nothing reads its codes, so XLA drops them.
@@ -69,12 +69,16 @@ class Probe:
 
     packed: MXArray
     path: str = dataclasses.field(metadata=_STATIC)
+    split_over: tuple[Any, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    """The `shard_map` axes that divide its block axis."""
 
     @classmethod
-    def of(cls, path: str, w: jax.Array, axis: int) -> Probe:
+    def of(cls, path: str, w: jax.Array, axis: int, first_row: int) -> Probe:
         values, format = jnp.moveaxis(w, axis, -1), Format("int2", 8, "f32")
         *rows, length = values.shape
-        numbers = jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(*rows, 1) + _NORMAL
+        numbers = jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(*rows, 1) + (
+            first_row + _NORMAL
+        )
         data = jnp.zeros((*rows, 2 * format.blocks(length)), jnp.uint8)
         scales = jnp.broadcast_to(numbers, (*rows, format.blocks(length))).view(jnp.float32)
         place = sharding.mesh_of(values), jax.P(*sharding.spec_of(values))
@@ -92,7 +96,7 @@ class Probe:
 
     @property
     def rows(self) -> jax.Array:
-        """For each row, its flat index among those of the tree's leaf."""
+        """For each row, its number among those of all the chosen leaves."""
         return sharding.replicated(self.packed.scales)[..., 0].view(jnp.int32) - _NORMAL
 
 

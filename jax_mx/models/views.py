@@ -160,15 +160,16 @@ def _tile(w: Weight, *, reps: Sequence[int], **_: Any) -> MXArray:
 
 
 def _alike(parts: Sequence[Any]) -> Sequence[MXArray]:
-    _require(all(isinstance(q, MXArray) for q in parts))
-    _require(len({(q.format, q.axis, q.dtype) for q in parts}) == 1)
-    return parts
+    _require(any(all(isinstance(w, kind) for w in parts) for kind in (MXArray, Probe)))
+    packed = [packed_of(w) for w in parts]
+    _require(len({(q.format, q.axis, q.dtype) for q in packed}) == 1)
+    return packed
 
 
 def _concatenate(*parts: Any, dimension: int, **_: Any) -> MXArray:
-    q = _alike(parts)[0]
-    _require(dimension != block_axis(q) or (q.tensor_scale is None and not _is_bound(q)))
-    return joining.concatenate(_NAME, parts, dimension - q.ndim)
+    packed, q = _alike(parts), packed_of(parts[0])
+    _require(dimension != block_axis(q) or (q.tensor_scale is None and not _is_bound(parts[0])))
+    return joining.concatenate(_NAME, packed, dimension - q.ndim)
 
 
 def _stack(*parts: Any, axis: int, result: Any) -> MXArray:

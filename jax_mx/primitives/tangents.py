@@ -58,7 +58,7 @@ def _narrow_tangent(operation: str, dtype: np.dtype, outcome: str) -> str:
 def warn_if_narrow(operation: str, dtype: np.dtype) -> None:
     """Call this where a cast is run or lowered, by when JAX has dropped those that are unused."""
     if not is_wide(dtype):
-        warn(_narrow_tangent(operation, dtype, "so this gradient is rounded and saturated"))
+        warn(_narrow_tangent(operation, dtype, "which is rounded and saturated"))
 
 
 def _tangent_cast_type(x: ShapedArray, *, dtype: np.dtype, **_: Any) -> ShapedArray:

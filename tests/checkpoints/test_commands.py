@@ -118,7 +118,7 @@ def test_experts_of_unknown_orientation_are_not_guessed(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["query.kernel", "query.kernel.value"])
 def test_the_input_axis_of_an_attention_kernel_is_not_guessed(run, tmp_path, name):
-    w, out = normal(96, 2, 32), tmp_path / "out.safetensors"
+    w, out = normal(96, 32, 32), tmp_path / "out.safetensors"
     path = write_raw(tmp_path / "in.safetensors", {name: w, "matrix": normal(64, 64)})
     assert "Pass --input-axis" in run("quantize", path, out, "--include", name, status=1)
     assert "has no axis -3" in run("quantize", path, out, "--input-axis", "-3", status=1)

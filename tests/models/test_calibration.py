@@ -94,6 +94,16 @@ def test_a_convolution_has_the_moments_of_its_input_channels():
     assert_close(gather_hessians(fn, {"w": normal(3, 3, K, 8)}, BATCHES), {"w": moment(X)})
 
 
+def test_a_network_that_ends_in_a_mean():
+    def fn(p, x):
+        x = lax.conv_transpose(x, p["up"], (2, 2), "SAME")
+        return lax.conv_transpose(x, p["conv"], (1, 1), "SAME").mean((1, 2)) @ p["last"]
+
+    shapes = {"up": (2, 2, 32, 32), "conv": (3, 3, 32, 32), "last": (32, 10)}
+    params, x = {name: normal(0, *shape) for name, shape in shapes.items()}, normal(1, 2, 6, 6, 32)
+    assert_close(gather_hessians(fn, params, [x])["up"], moment(x.reshape(-1, 32)))
+
+
 @pytest.mark.parametrize("inner", ["plain", "shard_map"])
 def test_a_sharded_batch_and_sharded_weights(mesh, inner):
     def fn(p, x):
@@ -106,6 +116,19 @@ def test_a_sharded_batch_and_sharded_weights(mesh, inner):
     assert_close(gather_hessians(fn, params, [batch]), {"w": np.stack([moment(X)] * 2)})
     actual = gather_hessians(fn, params, [batch], mask=[np.arange(5) < np.array([[5], [2]])])
     assert_close(actual, {"w": np.stack([moment(X[:7])] * 2)})
+
+
+def test_tensor_parallel_weights_in_a_shard_map(mesh):
+    specs = {"up": jax.P(None, "b"), "down": jax.P("b")}, jax.P("a")
+
+    @jax.shard_map(in_specs=specs, out_specs=jax.P("a"))
+    def fn(p, x):
+        return lax.psum(x @ p["up"] @ p["down"], "b")
+
+    params = {"up": normal(3, K, 32), "down": normal(4, 32, K)}
+    placed, batch = jax.device_put((params, jnp.concatenate(BATCHES)), specs)
+    actual = gather_hessians(fn, placed, [batch], mask=[np.arange(10) < 7])
+    assert_close(actual, {"up": moment(X[:7]), "down": moment(X[:7] @ np.asarray(params["up"]))})
 
 
 def attending(p, x):
@@ -124,6 +147,20 @@ def time_major(p, x):
     return lax.scan(step, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))[0]
 
 
+def recurrent(p, x):
+    def step(h, x):
+        gates = h @ jnp.concatenate([p["w"][0], p["u"]], axis=1)
+        return jnp.tanh(gates[:, :K] * gates[:, K:] + x @ p["w"][1]), None
+
+    return lax.scan(step, jnp.ones((len(x), K)), x.swapaxes(0, 1))[0]
+
+
+def causal_convolution(p, x):
+    x = jnp.pad(x, [(0, 0), (1, 0), (0, 0)])
+    numbers = ("NHC", "HIO", "NHC")
+    return lax.conv_general_dilated(x, p["w"], (1,), "VALID", dimension_numbers=numbers) @ p["u"]
+
+
 def sorted_experts(p, x):
     rows = x.reshape(-1, K)
     chosen = (rows[:, 0] > 0).astype(int)
@@ -137,12 +174,16 @@ def dispatched_experts(p, x):
     return jnp.einsum("eck,ekn->ecn", jnp.einsum("tec,tk->eck", slots, rows), p["w"])
 
 
-@pytest.mark.parametrize("body", [attending, time_major, sorted_experts, dispatched_experts])
+@pytest.mark.parametrize(
+    "body",
+    [attending, time_major, recurrent, causal_convolution, sorted_experts, dispatched_experts],
+)
 def test_a_padded_batch_gives_the_result_of_the_unpadded_one(body):
     def fn(p, tokens):
         return body(p, p["embed"][tokens])
 
     params = {"embed": normal(4, 20, K), "w": normal(5, 2, K, K, scale=0.3)}
+    params |= {"u": normal(6, K, K)} if body in (recurrent, causal_convolution) else {}
     tokens, lengths = np.arange(1, 17).reshape(4, 4), [4, 2, 4, 2]
     padded = np.where(np.arange(4) < np.array(lengths)[:, None], tokens, 0)
     unpadded = [tokens[::2], tokens[1::2, :2]]

@@ -109,6 +109,15 @@ def test_a_tied_head_and_learned_queries_follow_the_recipe():
     assert_close(actual, (governed(X, V.T), governed(X, W)))
 
 
+@pytest.mark.parametrize("spread", [lambda q: q, lambda q: jnp.tile(q, (20, 1, 1))], ids=range(2))
+def test_learned_queries_are_activations_whatever_their_name(spread):
+    def fn(p, keys):
+        return spread(p["probe"]) @ p["w"] @ keys.T
+
+    actual = quantized(fn, SIDES)({"probe": X, "w": W}, V)
+    assert_close(actual, spread(governed(X, W)) @ V.T)
+
+
 def both(p, x):
     return x @ p["a"], x @ p["b"]
 
@@ -232,7 +241,8 @@ opaque.def_vmap(lambda size, mapped, w, x: (x @ w, True))
 @pytest.mark.parametrize(
     ("fn", "options", "message"),
     [
-        (lambda w, x: w.sum(), {}, "governs no product.*`weights=`"),
+        (lambda w, x: w.sum(), {}, "governs no product.*weights="),
+        (lambda x, w: x @ w.T, {}, "governs no product.*named `x`"),
         (jax.grad(lambda w, x: (x @ w).sum(), 1), {}, r"jax\.grad\(mx\.quantized"),
         (jax.grad(jax.jit(lambda w, x: (x @ w).sum())), {}, r"jax\.grad\(mx\.quantized"),
         (lambda w, x: jax.jvp(lambda x: x @ w, (x,), (x,)), {}, "takes a derivative itself"),

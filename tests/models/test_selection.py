@@ -53,6 +53,18 @@ MODELS = {
         "layers.1.A_log": ((F, 16), None),
         "stem.weight": ((F, D, 3, 3), -3),
     },
+    "layers and fused parts after the inputs": {
+        "mlp/wi/kernel": ((D, 12, F), -3),
+        "qkv/kernel": ((D, 3, 2, 32), -4),
+        "wi": ((D, 2, V), -3),
+        "wo": ((V, D), -2),
+    },
+    "keys as many as the experts": {"wk": ((D, E), -2), "wv": ((D, E), -2), "w": ((E, D, F), -2)},
+    "training": {
+        "kernel": ((D, F), -2),
+        "lora_a": ((D, 4), None),
+        "opt_state/mu/w": ((D, F), None),
+    },
     "GPT-2": {"wpe.weight": ((50, D), None), "h.0.attn.c_attn.weight": ((D, 3 * D), -2)},
     "outputs first, by the bias": {"fc/w": ((F, D), -1), "fc/bias": ((F,), None)},
 }
