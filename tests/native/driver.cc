@@ -96,7 +96,8 @@ void Serve(const Kernels& kernels, const Executor& executor) {
                  executor);
   } else if (request == kQuantize) {
     QuantizeProblem p{DenseInput(), Integer(), ReadPacked(), ScaleRule(Integer()),
-                      Integer(),    Integer(), ReadNoise(),  nullptr};
+                      nullptr,      Integer(), Integer(),    ReadNoise(),
+                      nullptr};
     p.fake = Output(p.q.rows * p.q.length * p.x.element.bits / 8);
     kernels.quantize(p, executor);
     p.fake = nullptr;
