@@ -52,6 +52,7 @@ def test_quantizing_decoded_values_under_the_floor_rule_changes_nothing(backend,
     draw = Draws(seed)
     format = draw.format(("e8m0",))
     options, arrays = block_arguments(draw, format, draw.pick(*WIDE))
+    options["scale_rule"] = "floor"
     x, key, _ = arrays()
     first = packed(x, format, key=key, **options)
     again = jax.jit(lambda q: mx.quantize(mx.dequantize(q), format, key=key, **options))(first)

@@ -44,7 +44,7 @@ def stored_scales(
     operation: str, given: Any, format: Format, shape: tuple[int, ...], axis: int
 ) -> jax.Array:
     """The `scales` leaf for an array of `shape`, from values that it must hold exactly."""
-    values = lax.stop_gradient(cast_operand(operation, "scales", given))
+    values = jnp.asarray(lax.stop_gradient(cast_operand(operation, "scales", given)))
     grid = list(shape)
     grid[axis] = format.blocks(shape[axis])
     if values.ndim not in (0, len(grid)) or any(
