@@ -127,7 +127,7 @@ class Driver:
         fields = [1, *_dense(x), math.prod(x.shape[axis:][1:])]
         fields += _packed((None, None, like.tensor_scale), format, math.prod(rows), x.shape[axis])
         fields += [
-            SCALE_RULE_ORDER.index(scale_rule or "floor"),
+            SCALE_RULE_ORDER.index(scale_rule or ("floor" if key is None else "rceil")),
             min(block_rows, rows[-1]),
             rows[-1],
         ]

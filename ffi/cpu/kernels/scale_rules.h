@@ -1,6 +1,8 @@
 // From the largest magnitudes of a vector of blocks to their scales.
 #pragma once
 
+#include <limits>
+
 #include "kernels/codec.h"
 
 namespace mx::MX_ISA {
@@ -68,7 +70,7 @@ class ScaleChooser {
   static int32_t Limit(const Format& format, const Element& source) {
     const float top = format.element.max();
     if (format.scale == ScaleType::kE8M0) return 127 + source.bias - std::ilogb(top);
-    const float factor = kF32.max() / top;
+    const float factor = std::numeric_limits<float>::max() / top;
     return BitsOf(factor) - std::isinf(factor * top);
   }
 
