@@ -11,21 +11,22 @@ from typing import Any, NamedTuple
 Shape = tuple[int, ...]
 
 WEIGHT, STATE = "a layer's weight", "state"
-_HEAD, _ROUTER, _NARROW = "an output head", "a router", "too few inputs to fill a block"
+TABLE = "a table"
+HEAD, ROUTER, _NARROW = "an output head", "a router", "too few inputs to fill a block"
 _ADAPTER = "an adapter, which is for training"
-MULTIPLIED = (WEIGHT, _HEAD, _ROUTER, _NARROW, _ADAPTER)
+MULTIPLIED = (WEIGHT, HEAD, ROUTER, _NARROW, _ADAPTER)
 
 # Each is searched for in the words of a leaf's name, such as "ln weight" for "h.0.ln_1.weight".
 _NAMED = {
     "a bias or a statistic": r"\b(bias(es)?|beta|mean|var|a log)\b",
     "a gain": r"norms?\b|\b(ln|scales?|gains?|gamma)\b",
-    "a table": r"embed|posemb|^shared weight$|\b(embd?|wte|wpe|tok|tokens?|vocab|pos|position\w*"
+    TABLE: r"embed|posemb|^shared weight$|\b(embd?|wte|wpe|tok|tokens?|vocab|pos|position\w*"
     r"|table|codebook|cls|latents|freqs?|cos|sin|rope|mask)\b",
 }
 _LAYERS = r"\b(kernel|proj\w*|dense|linear|fc|mlp|conv|mix\w*)\b"
 _HEADS = r"^(lm )?head\b|\b(unembed\w*|embed out|logits)\b"
-_EXPERTS = re.compile(r"experts|_exps\.|mlp[12]_weight$")
-_CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)\.weight$")
+_EXPERTS = re.compile(r"experts|_exps\.|mlp[12]_weight$|moe\.\w+_(linear|proj)\.weight$")
+CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)\.weight$")
 _FEWEST_INPUTS = 8
 
 
@@ -37,12 +38,15 @@ class Role(NamedTuple):
 
 
 def roles(
-    shapes: Mapping[str, Shape], owners: Mapping[str, Any] = {}, conv1d: bool = True
+    shapes: Mapping[str, Shape],
+    owners: Mapping[str, Any] = {},
+    conv1d: bool = True,
+    hidden: int | None = None,
 ) -> dict[str, Role]:
     """By path, each leaf's role. `owners` has the objects that hold leaves, where they are known.
 
     GPT-2's layers are [inputs, outputs], and GPT-Neo's of the same names are not. `conv1d` says
-    which to expect where no shape tells.
+    which to expect where no shape tells. `hidden` is the model's width, which orients its experts.
     """
     parts = {path: _parts(path) for path in shapes}
     in_layer, in_module = collections.defaultdict(dict), collections.defaultdict(dict)  # type: ignore[var-annotated]
@@ -51,6 +55,11 @@ def roles(
         if path.endswith(("c_attn.weight", "c_fc.weight")) and len(set(shapes[path])) == 2:
             conv1d = shapes[path][0] < shapes[path][1]  # These have more outputs than inputs.
     stacks = {shape for shape in shapes.values() if len(shape) > 2}
+
+    experts = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    for path, (module, layer, name) in parts.items():
+        if len(shapes[path]) > 2 and is_expert_stack(path) and "bias" not in name:
+            experts[module][_words(layer or name) + re.sub(r"\D", "", layer or name)] = shapes[path]
 
     def role(path: str) -> Role:
         (module, layer, name), shape = parts[path], shapes[path]
@@ -62,7 +71,7 @@ def roles(
         for kind, pattern in _NAMED.items():
             # A "norm proj" is a layer, and so is a "linear pos", but an "mlp norm" is not.
             if (found := re.search(pattern, words)) and not re.search(
-                _LAYERS, words if kind == "a table" else words[found.end() :]
+                _LAYERS, words if kind == TABLE else words[found.end() :]
             ):
                 return Role(kind, -1)
         others = [other for key, other in in_module[module].items() if key != path]
@@ -72,6 +81,8 @@ def roles(
         else:
             bias = in_layer[module, layer].get("bias") if layer else None
             axis = _input_axis(path, shape, bias, others, conv1d)
+            if len(shape) > 2 and is_expert_stack(path):
+                axis = _expert_axis(experts[module], hidden) or axis
         kind = _kind(path, _words(layer or name), name, shape, others, stacks)
         if kind == WEIGHT and len(shape) > 2 and shape[axis or -2] < _FEWEST_INPUTS:
             kind = _NARROW
@@ -106,11 +117,13 @@ def _kind(
     if re.search(r"\blora (a|b)\b", _words(path)):
         return _ADAPTER
     if re.search(_HEADS, layer) or path == "output.weight":
-        return _HEAD
+        return HEAD
     # The gate of a gated unit has a twin of its size. That of a mixture of experts has none.
     has_twin = any(sorted(other[-2:]) == sorted(shape[-2:]) for other in others)
+    if re.search(r"[./](router[./](layer|classifier|proj)|gate[./]wg)[./]", f"/{path}"):
+        return ROUTER
     if re.search(r"\brouter\b|\bgate inp$", layer) or (layer.endswith("gate") and not has_twin):
-        return _ROUTER
+        return ROUTER
     for *layers, count, rows, columns in stacks:
         if tuple(layers) != shape[:-2]:
             continue
@@ -118,8 +131,21 @@ def _kind(
             return "a stack of vectors"
         is_per_expert = {*shape[-2:]} in ({count, rows}, {count, columns})
         if is_per_expert and count < min(rows, columns) and not has_twin:
-            return _ROUTER
+            return ROUTER
     return WEIGHT
+
+
+def _expert_axis(stacks: Mapping[str, Shape], hidden: int | None) -> int | None:
+    """The input axis of one layer's stacks of experts. A square stack follows the others."""
+    downs = {s[-2:] for name, s in stacks.items() if re.search(r"down|2$|^w ?o(ut)?$|output", name)}
+    ups = {s[-2:] for name, s in stacks.items() if re.search(r"up|gate|1$|^w ?in?\b|input", name)}
+    votes = {-2 if a == hidden else -1 for a, b in ups if (a == hidden) != (b == hidden)}
+    votes |= {-1 if a == hidden else -2 for a, b in downs if (a == hidden) != (b == hidden)}
+    # A gate and its twin in one stack have twice as many outputs as the last layer has inputs.
+    for (a, b), (c, d) in () if votes else itertools.product(ups, downs):
+        if any("gate up" in name for name in stacks):
+            votes |= {-2} if (a, b) == (d, 2 * c) else {-1} if (a, b) == (2 * d, c) else set()
+    return votes.pop() if len(votes) == 1 else None
 
 
 def _input_axis(
@@ -131,7 +157,7 @@ def _input_axis(
     if path.endswith((".weight", "_weight")):  # PyTorch's names.
         if len(shape) > 2 and not is_expert_stack(path):
             return 1 - len(shape)  # A convolution: [outputs, inputs, *positions].
-        return -2 if conv1d and _CONV1D.search(path) else -1
+        return -2 if conv1d and CONV1D.search(path) else -1
     if len(shape) == 2:
         return -2 if path.removesuffix(".value").endswith("kernel") else None
     if is_expert_stack(path):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mx import recipe
-from jax_mx.array import MXArray, RotatedArray, rotated
+from jax_mx.array import Activations, LayerWeight, MXArray, RotatedArray, rotated
 from jax_mx.array.mxarray import symbolic_length
 from jax_mx.formats import Format
 
@@ -32,6 +32,15 @@ def _read_array(text: bytes) -> tuple[Any, ...]:
     return Format(*format), jnp.dtype(dtype), axis, length
 
 
+def _describe_weight(static: tuple[Any, ...]) -> bytes:
+    return json.dumps([_describe_array(static[:-1]).decode(), static[-1].as_json()]).encode()
+
+
+def _read_weight(text: bytes) -> tuple[Any, ...]:
+    array, activations = json.loads(text)
+    return *_read_array(array), Activations.from_json(activations)
+
+
 def _describe_rotation(static: tuple[Any, ...]) -> bytes:
     hadamard, length = static
     return json.dumps([hadamard.size, hadamard.seed, length], default=int).encode()
@@ -44,6 +53,7 @@ def _read_rotation(text: bytes) -> tuple[Any, ...]:
 
 for _node, _describe, _read in (
     (MXArray, _describe_array, _read_array),
+    (LayerWeight, _describe_weight, _read_weight),
     (RotatedArray, _describe_rotation, _read_rotation),
 ):
     jax.export.register_pytree_node_serialization(

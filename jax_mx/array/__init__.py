@@ -1,5 +1,6 @@
 """Packed arrays as plain data: the one description of a packed operand, for every layer above."""
 
+from jax_mx.array.layer_weight import Activations, LayerWeight, plain, with_activations
 from jax_mx.array.mxarray import (
     MXArray,
     Operand,
@@ -16,6 +17,8 @@ from jax_mx.array.mxarray import (
 from jax_mx.array.rotated import RotatedArray, is_packed, packed_of, partition_specs, with_packed
 
 __all__ = [
+    "Activations",
+    "LayerWeight",
     "MXArray",
     "Operand",
     "RotatedArray",
@@ -29,7 +32,9 @@ __all__ = [
     "map_leaves",
     "packed_of",
     "partition_specs",
+    "plain",
     "rows_of",
     "to_stored",
+    "with_activations",
     "with_packed",
 ]

@@ -20,7 +20,7 @@ from jax_mx.formats import Format, as_format
 Entry = TypeVar("Entry")
 
 _STATIC = {"static": True}
-_LEAVES = ("data", "scales", "tensor_scale", "carrier")
+_LEAVES = ("data", "scales", "tensor_scale", "carrier", "input_scale")
 _STORED_AXES = (
     "Every leaf of an MXArray stores the block axis last, so in_axes, scan and a PartitionSpec "
     "address stored axes, which match the array's own only before the block axis. "
@@ -64,6 +64,19 @@ class MXArray:
     """The block axis, counted from the end."""
     length: int | None = dataclasses.field(metadata=_STATIC)
     """The size of the block axis if its last block is ragged, else None."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def input_scale(self) -> Any: ...
+        @property
+        def activations(self) -> Any: ...
+
+    else:
+        input_scale = None
+        """The calibrated scale of its layer's input, for each row, if `load` found one."""
+        activations = None
+        """How `quantized` rounds its layer's input, if `load` found that in a checkpoint."""
 
     @classmethod
     def from_packed(
@@ -140,6 +153,7 @@ class MXArray:
             shown = ", ".join(f"{name}={_brief(x)}" for name, x in leaves_of(self).items())
             return f"MXArray({shown or 'no leaves'}, {self.format}, axis={self.axis})"
         flag = "" if self.carrier is None else ", straight_through=True"
+        flag += "" if self.activations is None else f", activations={self.activations.format}"
         return f"MXArray({self.dtype}[{shape}], {self.format}, axis={self.axis}{flag})"
 
     if TYPE_CHECKING:  # These need the moves and the product, so `array_methods.py` adds them.
@@ -198,15 +212,18 @@ def length_of(q: MXArray) -> int:
 
 
 def extents(format: Format, length: int) -> dict[str, Any]:
-    """The size of each leaf's last axis for `length` values. The tensor scale has no such axis."""
+    """The size of each leaf's last axis for `length` values, or None if it has one per row."""
     blocks = format.blocks(length)
-    return dict(zip(_LEAVES, (blocks * format.block_bytes, blocks, None, length), strict=True))
+    sizes = (blocks * format.block_bytes, blocks, None, length, None)
+    return dict(zip(_LEAVES, sizes, strict=True))
 
 
 def map_leaves(q: MXArray, move: Callable[[str, Any], Any], **changes: Any) -> MXArray:
     """`q` with each leaf replaced by `move(name, leaf)`, unless `changes` gives that field."""
     if "length" in changes and changes["length"] % q.format.block_size == 0:
         changes["length"] = None
+    if q.input_scale is None:
+        changes.pop("input_scale", None)
     leaves = {name: move(name, x) for name, x in leaves_of(q).items() if name not in changes}
     return dataclasses.replace(q, **leaves, **changes)
 
@@ -271,6 +288,8 @@ def checked(operation: str, q: Any) -> MXArray:
     expected["tensor_scale"] = tuple(rows) if format.has_tensor_scale else None
     if q.carrier is not None:
         expected["carrier"] = (*rows, length)
+    if q.input_scale is not None:
+        expected["input_scale"] = tuple(rows)
     for name, shape in expected.items():
         actual = getattr(getattr(q, name), "shape", None)
         if actual != shape:

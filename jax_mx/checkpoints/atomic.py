@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 
@@ -19,11 +19,11 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path, last: str = "", stale: Sequence[Path] = ()) -> Iterator[Path]:
     """Yield an empty folder. If the block succeeds, its files move into `folder`.
 
-    Nothing moves until everything is on disk, and then the largest file goes first. A `folder` that
-    did not exist appears whole.
+    Nothing moves until everything is on disk. The file named `last` moves after the others, and
+    then the `stale` ones are deleted, in order. A `folder` that did not exist appears whole.
     """
     exists = folder.exists()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -32,15 +32,20 @@ def staging(folder: Path) -> Iterator[Path]:
         stage = Path(private, "new")  # Unlike its parent, it has the user's usual permissions.
         stage.mkdir()
         yield stage
-        files = sorted(stage.iterdir(), key=lambda file: -file.stat().st_size)
-        for file in files:
+        files = sorted(filter(Path.is_file, stage.rglob("*")), key=lambda x: x == stage / last)
+        targets = {file: folder / file.relative_to(stage) for file in files}
+        for file, target in targets.items():
             _sync(file)
-            if (folder / file.name).exists():
-                shutil.copymode(folder / file.name, file)
+            if target.exists():
+                shutil.copymode(target, file)
         if exists:
-            for file in files:
-                os.replace(file, folder / file.name)
+            for file, target in targets.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(file, target)
         else:
             _sync(stage)
             os.replace(stage, folder)
     _sync(home)
+    for file in stale:
+        if file not in targets.values():
+            file.unlink(missing_ok=True)

@@ -26,6 +26,16 @@ def problem(where: object, name: str | None, cause: str) -> CheckpointError:
     return CheckpointError(f"{_clipped(str(where))}: {subject}{_clipped(cause)}")
 
 
+def unsupported(where: object, name: str | None, scheme: str) -> CheckpointError:
+    """For a sound file of a kind that is not read."""
+    return problem(
+        where,
+        name,
+        f"is quantized with {scheme}, which jax-mx does not support. Start from the unquantized "
+        "model, or pass layout='dense' to get the tensors as they are stored.",
+    )
+
+
 def require(package: str) -> Any:
     """Import an optional dependency."""
     try:

@@ -6,11 +6,11 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_mx.array import MXArray
+from jax_mx.array import Activations, MXArray
 from jax_mx.checkpoints.errors import problem
 
 
@@ -49,8 +49,20 @@ class Lazy:
     def reshape(self, *shape: int) -> Lazy:
         return self.map(lambda x: x.reshape(shape), shape)
 
+    @property
+    def mT(self) -> Lazy:
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return self.map(lambda x: np.ascontiguousarray(x.swapaxes(-1, -2)), shape)
+
+    def astype(self, dtype: Any) -> Lazy:
+        return self.map(lambda x: x.astype(dtype), dtype=dtype)
+
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def constant(array: np.ndarray, file: object) -> Lazy:
+    return Lazy(array.shape, array.dtype, lambda: array, file)
 
 
 def file_region(path: Path, name: str, offset: int, shape: tuple[int, ...], dtype: Any) -> Lazy:
@@ -76,14 +88,25 @@ def file_region(path: Path, name: str, offset: int, shape: tuple[int, ...], dtyp
 Tensor = Lazy | MXArray
 
 
+class Entry(NamedTuple):
+    """A value of GGUF's metadata."""
+
+    types: tuple[int, ...]
+    """Its `GGUFValueType` and, for an array, that of the items."""
+    read: Callable[[], Any]
+
+
 @dataclasses.dataclass
 class Stored:
     """Tensors as files hold them, with scales apart from their elements."""
 
     where: object
     tensors: dict[str, Lazy] = dataclasses.field(default_factory=dict)
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The container's own key-value pairs."""
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The strings of a safetensors header, or those of a GGUF file that are ours."""
+    gguf: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The model's config.json, without what it says of quantization."""
     quantization: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The `quantization_config` of a Hugging Face model."""
     types: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -104,16 +127,27 @@ class Checkpoint:
     """The size of the block Hadamard transform of each rotated tensor."""
     rotated_arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """The "size", "seed" and "length" of each MXArray that belongs inside a `RotatedArray`."""
-    layout: str | None = None
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The model's config.json."""
-    files: tuple[Path, ...] = ()
-    """The files that hold the tensors."""
+    activations: dict[str, Activations | None] = dataclasses.field(default_factory=dict)
+    """By weight, how its input is quantized. A weight that is not listed has not been told."""
+    kv_cache: dict[str, Any] | None = None
+    """How keys and values are quantized, in the words of compressed-tensors' `kv_cache_scheme`."""
     transposed: list[str] = dataclasses.field(default_factory=list)
     """The weights whose input axis has been moved to the end, from where their model has it."""
-    quantization: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The source's `quantization_config`. A written checkpoint gets a new one."""
+    records: dict[str, tuple[str, Lazy]] = dataclasses.field(default_factory=dict)
+    """The ggml type, such as Q4_0, and the bytes from which a dense tensor is decoded."""
+    fresh: frozenset[str] = frozenset()
+    """The weights that are quantized only as they are written."""
+    layout: str | None = None
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    gguf: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """As in `Stored`."""
+    undecoded: dict[str, Any] | None = None
+    """The `quantization_config`, if codes and scales were taken as they are stored."""
+    files: tuple[Path, ...] = ()
+    """The files that hold the tensors."""
+    home: Path | None = None
+    """The folder of the config, the tokenizer and the model's code."""
 
     @property
     def packed(self) -> dict[str, MXArray]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from jax_mx.checkpoints import documents, layouts, sources
+from jax_mx.checkpoints import carried, configs, layouts, leftovers, sources
 from jax_mx.checkpoints.containers import gguf
-from jax_mx.checkpoints.errors import CheckpointError, problem
-from jax_mx.checkpoints.layouts import LAYOUTS, Layout, dense, native
+from jax_mx.checkpoints.errors import CheckpointError, problem, unsupported
+from jax_mx.checkpoints.layouts import LAYOUTS, Layout, calibration, dense, native, torchao
 from jax_mx.checkpoints.model import Checkpoint, Stored
 
 
@@ -19,14 +19,9 @@ def _candidates(stored: Stored, suffix: str) -> list[Layout]:
     method = stored.quantization.get("quant_method")
     if method is None:
         return [layout for layout in possible if layout.claims(stored)] or [dense.LAYOUT]
-    declared = [layout for layout in possible if layout.quant_method == method]
+    declared = [layout for layout in possible if method in layout.methods]
     if not declared:
-        raise problem(
-            stored.where,
-            None,
-            f"has the quant_method {method!r}, which is not a microscaling layout. "
-            "layout='dense' reads the tensors as they are stored.",
-        )
+        raise unsupported(stored.where, None, f"the quant_method {method!r}")
     # A config that belongs to another file must not pass packed bytes off as dense tensors.
     if declared[0] is dense.LAYOUT or declared[0].read(stored).packed:
         return declared
@@ -62,38 +57,37 @@ def _recognise(stored: Stored, suffix: str) -> Layout:
     return LAYOUTS[first]
 
 
-def _transposed(stored: Stored, checkpoint: Checkpoint) -> list[str]:
-    if (value := stored.metadata.get(sources.TRANSPOSED)) is None:
-        return []
-    text = value if isinstance(value, str) else gguf.text(value)
-    names = documents.parse(stored.where, text, sources.TRANSPOSED).get("names")
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise problem(stored.where, None, f"its {sources.TRANSPOSED!r} metadata lists no names.")
-    for name in names:
-        # Read as dense, a file shows only the parts of its weights.
-        if name not in checkpoint.tensors and checkpoint.packed:
-            raise problem(stored.where, name, "is listed as transposed, but is missing.")
-    return names
-
-
 def open_checkpoint(source: str | os.PathLike[str], layout: str | None = None) -> Checkpoint:
     chosen = None if layout is None else layouts.named(layout)
-    stored, config, files = sources.read_stored(sources.locate(source))
-    suffix = files[0].suffix
+    stored, files = sources.read_stored(path := sources.locate(source))
+    suffix, is_raw = files[0].suffix, chosen is dense.LAYOUT
+    # What we wrote was read back then, and llama.cpp's models have scales that are parameters.
+    is_ours = configs.QUANTIZATION in stored.metadata and "quant_method" in stored.quantization
+    is_checked = not (is_ours or native.KEY in stored.metadata or is_raw or suffix == gguf.SUFFIX)
+    if is_checked:
+        leftovers.refuse_known(stored)
     chosen = chosen or _recognise(stored, suffix)
     if suffix != chosen.container.SUFFIX:
         cause = f"is not a {chosen.container.SUFFIX} file, as the {chosen.name} layout needs."
         raise problem(stored.where, None, cause)
     if native.KEY in stored.metadata and chosen is not native.LAYOUT:
         raise problem(stored.where, None, f"has the jax-mx layout, not {chosen.name}.")
-    ours = (native.KEY, sources.TRANSPOSED)
     checkpoint = chosen.read(stored)
-    return dataclasses.replace(
+    if is_checked:
+        leftovers.refuse_unread(checkpoint, chosen.name)
+    is_undecoded = is_raw and leftovers.has_codes(checkpoint)
+    stale = {native.KEY, configs.QUANTIZATION, *carried.KEYS}
+    stale = set() if is_undecoded else set(stored.metadata) if chosen is torchao.LAYOUT else stale
+    checkpoint = dataclasses.replace(
         checkpoint,
         layout=chosen.name,
-        metadata={key: value for key, value in stored.metadata.items() if key not in ours},
-        config=config,
+        metadata={key: value for key, value in stored.metadata.items() if key not in stale},
+        gguf=stored.gguf,
+        config=stored.config,
+        undecoded=stored.quantization if is_undecoded else None,
         files=tuple(files),
-        transposed=_transposed(stored, checkpoint),
-        quantization=stored.quantization,
+        home=sources.home_of(path),
     )
+    checkpoint = carried.restore(stored, checkpoint)
+    checkpoint.activations = calibration.settled(checkpoint, guess=chosen is not native.LAYOUT)
+    return checkpoint

@@ -5,31 +5,16 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any
 
-from jax_mx.checkpoints import documents
+from jax_mx.checkpoints import companions, configs, documents
+from jax_mx.checkpoints.configs import QUANTIZATION
 from jax_mx.checkpoints.errors import problem, require
 from jax_mx.checkpoints.layouts import LAYOUTS, dense, native
 from jax_mx.checkpoints.model import Stored
 
 CONTAINERS = {layout.container.SUFFIX: layout.container for layout in LAYOUTS.values()}
-CONFIG = "config.json"
-SIDE_FILES = "*quant_config.json"
 WEIGHTS = "model.safetensors"
-QUANTIZATION = "quantization_config"
-TRANSPOSED = "jax_mx.transposed"
-# The files that make a folder of weights a usable model.
-COMPANIONS = (
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*_tokens*.json",
-    "chat_template.*",
-    "generation_config.json",
-    "*processor_config.json",
-    "LICENSE*",
-)
+INDEX = ".index.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SHARD = re.compile(r"(.+)-(\d{5})(-of-(\d{5})\.\w+)")
@@ -38,10 +23,18 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def _download(repository: str) -> Path:
     hub = require("huggingface_hub")
-    wanted = ["*.safetensors", "*.safetensors.index.json", CONFIG, SIDE_FILES, *COMPANIONS]
-    copies = ["*/*", "consolidated*"]  # Where repositories keep the same weights in other forms.
+    indexes = f"*.safetensors{INDEX}"
+    wanted = ["*.safetensors", indexes, configs.CONFIG, configs.SIDE_FILES, "*.py"]
+    # Where repositories keep the same weights in other forms.
+    copies = ["*/*.safetensors*", "*/*.json", "*/*.model", "consolidated*"]
     try:
-        folder = hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns=copies)
+        folder = hub.snapshot_download(
+            repository, allow_patterns=[*wanted, *companions.PATTERNS], ignore_patterns=copies
+        )
+        for index in Path(folder).glob(indexes):
+            named = documents.entries(documents.read(index).get("weight_map"))
+            if absent := sorted({x for x in map(str, named) if not Path(folder, x).exists()}):
+                hub.snapshot_download(repository, allow_patterns=absent)
     except (OSError, ValueError) as error:
         raise FileNotFoundError(
             f"{repository}: no such file or folder, and fetching it as a hub id failed: {error}"
@@ -62,17 +55,18 @@ def locate(source: str | os.PathLike[str]) -> Path:
     raise FileNotFoundError(f"{path}: no such file or folder.")
 
 
-def _shard_set(path: Path) -> tuple[str, str] | None:
+def _shard_set(path: Path) -> tuple[Path, str, str] | None:
     """What the names of a set such as `model-00001-of-00003.gguf` have in common."""
     match = _SHARD.fullmatch(path.name)
-    return match and (match[1], match[3])
+    return match and (path.parent, match[1], match[3])
 
 
 def _with_siblings(files: list[Path]) -> list[Path]:
     """`files`, and the other shards of their sets. gpt-oss has a shard 0 besides 1 to n."""
     if not (sets := set(filter(None, map(_shard_set, files)))):
         return files
-    return sorted({*files, *(x for x in files[0].parent.iterdir() if _shard_set(x) in sets)})
+    beside = (x for folder in {file.parent for file in files} for x in folder.iterdir())
+    return sorted({*files, *(x for x in beside if _shard_set(x) in sets)})
 
 
 def _all_shards(path: Path) -> list[Path]:
@@ -84,29 +78,40 @@ def _all_shards(path: Path) -> list[Path]:
     return _with_siblings([path])
 
 
-def _weight_map(index: Path) -> dict[str, Path]:
+def weight_map(index: Path) -> dict[str, Path]:
     files = documents.read(index).get("weight_map")
     if not isinstance(files, dict) or not files:
         raise problem(index, None, "has no weight_map.")
     for name, file in files.items():
-        if not isinstance(file, str) or Path(file).name != file or not file.isprintable():
-            raise problem(index, name, f"is said to be in {file!r}, which is not a file name.")
-        if not os.path.isfile(index.parent / file):
-            raise problem(index.parent / file, name, "is in this shard, which is missing.")
+        is_name = isinstance(file, str) and file.isprintable()
+        if not is_name or Path(file).is_absolute() or ".." in Path(file).parts:
+            cause = f"is said to be in {file!r}, which is not a file name in the index's folder."
+            raise problem(index, name, cause)
     return {name: index.parent / file for name, file in files.items()}
+
+
+def _index_of(path: Path) -> Path | None:
+    """Like transformers, this passes over an index that has been left beside a single file."""
+    if not path.is_dir():
+        return path if path.name.endswith(INDEX) else None
+    usual, indexes = path / (WEIGHTS + INDEX), list(path.glob(f"*.safetensors{INDEX}"))
+    index = usual if usual in indexes else indexes[0] if len(indexes) == 1 else None
+    if index and (path / WEIGHTS).exists():
+        named = documents.entries(documents.read(index).get("weight_map"))
+        return index if any(file in named for file in (WEIGHTS, f"./{WEIGHTS}")) else None
+    return index
 
 
 def _weight_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     """The files to read, and the file of each tensor according to an index."""
-    if not path.is_dir():
-        indexes = [path] if path.name.endswith(".index.json") else []
-    elif (path / WEIGHTS).exists():
+    if index := _index_of(path):
+        named = weight_map(index)
+        for name, file in named.items():
+            if not os.path.isfile(file):
+                raise problem(file, name, "is in this shard, which is missing.")
+        return _with_siblings(sorted(set(named.values()))), named
+    if path.is_dir() and (path / WEIGHTS).exists():
         return [path / WEIGHTS], {}
-    else:
-        indexes = sorted(path.glob("*.safetensors.index.json"))
-    if len(indexes) == 1:
-        weight_map = _weight_map(indexes[0])
-        return _with_siblings(sorted(set(weight_map.values()))), weight_map
     if not path.is_dir():
         return _all_shards(path), {}
     found = sorted(file for file in path.iterdir() if file.suffix in CONTAINERS)
@@ -132,34 +137,34 @@ def _read_shard(file: Path, suffix: str) -> Stored:
     return CONTAINERS[suffix].read(file)
 
 
-def read_stored(path: Path) -> tuple[Stored, dict[str, Any], list[Path]]:
-    """The tensors of all shards, the config.json beside them, and the shards."""
-    files, weight_map = _weight_files(path)
+def home_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def read_stored(path: Path) -> tuple[Stored, list[Path]]:
+    """The tensors of all shards with the config beside them, and the shards."""
+    files, named = _weight_files(path)
     stored = Stored(files[0] if len(files) == 1 else path)
     for file in files:
         shard = _read_shard(file, files[0].suffix)
-        scheme = shard.metadata.get(QUANTIZATION)
-        if isinstance(scheme, str) and stored.metadata.get(QUANTIZATION, scheme) != scheme:
+        own = shard.metadata.get(QUANTIZATION)
+        if own is not None and stored.metadata.get(QUANTIZATION, own) != own:
             raise problem(file, None, f"has another {QUANTIZATION} than the shards before it.")
         for name, tensor in shard.tensors.items():
             stored.add(name, tensor)
         stored.metadata.update(shard.metadata)
+        stored.gguf.update(shard.gguf)
         stored.types.update(shard.types)
-    for name, file in weight_map.items():
+    for name, file in named.items():
         if name not in stored.tensors:
             raise problem(file, name, "is missing, though the index lists it.")
     if not WEIGHTS.endswith(files[0].suffix):
-        return stored, {}, files
-    config = documents.read(files[0].with_name(CONFIG))
-    quantization = config.pop(QUANTIZATION, None) or {}
-    ours = (native.LAYOUT.quant_method, dense.LAYOUT.quant_method)
-    if documents.lookup(quantization, "quant_method") in ours:
-        quantization = {}  # Such files say so themselves, so the config is another's.
+        return stored, files
+    stored.config, scheme = configs.read(home_of(path))
     if QUANTIZATION in stored.metadata:  # A file's own word counts for more than its neighbour's.
-        quantization = documents.parse(
-            stored.where, stored.metadata.pop(QUANTIZATION), QUANTIZATION
+        stored.quantization = documents.parse(
+            stored.where, stored.metadata[QUANTIZATION], QUANTIZATION
         )
-    if not isinstance(quantization, dict):
-        raise problem(files[0].parent / CONFIG, None, f"its {QUANTIZATION} is not an object.")
-    stored.quantization = quantization
-    return stored, config, files
+    elif scheme.get("quant_method") not in (*native.LAYOUT.methods, *dense.LAYOUT.methods):
+        stored.quantization = scheme  # Files of those two say so themselves.
+    return stored, files

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import logging
 import os
 from typing import Any
 
@@ -11,12 +13,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_mx import checks
-from jax_mx.array import MXArray, RotatedArray, checked, is_packed
-from jax_mx.checkpoints import rotations
+from jax_mx.array import MXArray, RotatedArray, checked, is_packed, plain, rows_of, with_activations
+from jax_mx.checkpoints import likeness, placement, planning, rotations, shards, writing
 from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.layouts import calibration
 from jax_mx.checkpoints.model import Checkpoint, Lazy
 from jax_mx.checkpoints.reading import open_checkpoint
-from jax_mx.checkpoints.writing import choose_layout, write_checkpoint
+
+_logger = logging.getLogger("jax_mx")
 
 
 def _lazy(name: str, leaf: Any) -> Lazy:
@@ -33,6 +37,7 @@ def _lazy(name: str, leaf: Any) -> Lazy:
 
 def _flatten(where: object, tree: Any) -> Checkpoint:
     checkpoint = Checkpoint({})
+    scales: dict[str, Any] = {}
     leaves = jax.tree.leaves_with_path(tree, is_packed)
     for keys, leaf in leaves:
         if not keys:
@@ -44,8 +49,22 @@ def _flatten(where: object, tree: Any) -> Checkpoint:
             checkpoint.rotated_arrays[name], leaf = rotations.record(leaf), leaf.packed
         if isinstance(leaf, MXArray):
             checked(f"save: {name!r}", leaf)
-        checkpoint.tensors[name] = jax.tree.map(lambda x, name=name: _lazy(name, x), leaf)
+            checkpoint.activations |= {name: leaf.activations} if leaf.activations else {}
+            scales |= {} if leaf.input_scale is None else {name: leaf.input_scale}
+        checkpoint.tensors[name] = jax.tree.map(lambda x, name=name: _lazy(name, x), plain(leaf))
+    for name, scale in scales.items():
+        if not calibration.stored_as(checkpoint.tensors, name):
+            checkpoint.tensors[calibration.name_of(name)] = _lazy(
+                name, _shortest(np.asarray(scale))
+            )
     return checkpoint
+
+
+def _shortest(per_row: np.ndarray) -> np.ndarray:
+    """One scale in all, or one for each matrix, if that says the same."""
+    if per_row.size and np.all(per_row == per_row.flat[0]):
+        return np.asarray(per_row.flat[0])
+    return per_row[..., 0] if per_row.size and np.all(per_row == per_row[..., :1]) else per_row
 
 
 def save(
@@ -54,14 +73,21 @@ def save(
     *,
     layout: str | None = None,
     rotation: rotations.Rotation = None,
+    like: str | os.PathLike[str] | None = None,
+    shard_bytes: float = shards.SHARD_BYTES,
 ) -> None:
     """Write a pytree of `MXArray`s and ordinary arrays, named by their paths joined with dots.
 
-    `path` ends in ".safetensors" or ".gguf", or is a folder, which gets model.safetensors and
-    config.json. `layout` is "jax-mx" (the default, which holds any `MXArray`), "gpt-oss",
-    "compressed-tensors", "modelopt", "quark", "gguf" or "dense". A layout that cannot hold a tensor
-    exactly raises `CheckpointError`, as does an empty tree. The write is atomic: if it fails, an
-    existing file stays whole. Missing folders are made.
+    `path` ends in ".safetensors" or ".gguf", or is a folder, which gets config.json and the
+    weights, in shards of `shard_bytes` if larger. `layout` is "jax-mx" (the default, which
+    holds any `MXArray`), "gpt-oss", "compressed-tensors", "modelopt", "quark", "fp8", "gguf" or
+    "dense". A layout that cannot hold a tensor exactly, or whose readers would get it wrong, raises
+    `CheckpointError`, as does an empty tree. The write is atomic: if it fails, existing files stay
+    whole. Missing folders are made.
+
+    `like` is the checkpoint that the tree was loaded from. The result gets its config, tokenizer,
+    code, settings and GGUF metadata, and by default its layout. For a dense transformers model,
+    that default is the one of `jax-mx quantize`.
 
     A `RotatedArray` is stored with its rotation. For weights that you rotated yourself, along their
     input axis and without a key, `rotation` records the `size` given to `mx.hadamard`: one for
@@ -76,18 +102,22 @@ def save(
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save: the path comes first, then the tree. Got a {type(path).__name__}.")
     path = os.path.expanduser(path)
-    chosen = choose_layout(path, layout)
+    planning.choose_layout(path, layout)
+    if not isinstance(shard_bytes, int | float) or not shard_bytes > 0:
+        raise ValueError(f"save: shard_bytes must be a positive number, got {shard_bytes!r}.")
+    if like is not None and not isinstance(like, str | os.PathLike):
+        raise TypeError(f"save: like must be a path or a hub id, got a {type(like).__name__}.")
     checkpoint = _flatten(path, tree)
     if not checkpoint.tensors:
         raise problem(path, None, f"the tree, a {type(tree).__name__}, holds no array to save.")
     checkpoint.rotation = rotations.per_tensor(path, rotation, checkpoint)
-    write_checkpoint(path, checkpoint, chosen)
-
-
-def _array(tensor: Lazy) -> jax.Array | np.ndarray:
-    array = tensor.read()
-    narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
-    return array if narrowed else jax.device_put(array)
+    if like is not None:
+        checkpoint = likeness.like(checkpoint, open_checkpoint(like))
+    tried = planning.candidates(path, layout, checkpoint, alike=True)
+    plan = planning.first_that_holds(path, tried, lambda _: checkpoint)
+    if plan.passed_over:
+        _logger.warning("save: writing the %s layout, not %s", plan.layout.name, plan.passed_over)
+    writing.write(plan, shard_bytes)
 
 
 def load(
@@ -96,12 +126,17 @@ def load(
     dtype: DTypeLike | None = None,
     layout: str | None = None,
     rotation: rotations.Rotation = None,
+    sharding: placement.Placement = None,
 ) -> dict[str, Any]:
     """Read a file, a sharded folder or a Hugging Face hub id into a flat dict of arrays.
 
     The layout is recognised, unless `layout` names it. Packed tensors come back as `MXArray`s under
     the names of their dense tensors, with `dtype`, or else the one that the file records, or else
     f32. Other tensors keep their dtype; those of 64 bits are NumPy arrays unless JAX has x64 on.
+    A weight whose layer quantizes its input has `activations`, which `quantized` follows.
+
+    `sharding` puts each tensor on its devices as it is read. It is a Sharding or `jax.P` over the
+    tensor's own axes, a dict of them by name, or a function of the name and a `ShapeDtypeStruct`.
 
     A `RotatedArray` comes back as one. If `save` was given a `rotation`, which `describe` tells,
     the same one must be given here. A damaged or ambiguous checkpoint raises `CheckpointError`, and
@@ -124,8 +159,12 @@ def load(
     for name, q in checkpoint.packed.items():
         stored = q.dtype if wanted is None else wanted
         wide = checks.wide_dtype(f"load: {os.fspath(path)}: {name!r}", "dtype", stored)
-        checkpoint.tensors[name] = dataclasses.replace(q, dtype=wide)
-    tensors = jax.tree.map(_array, checkpoint.tensors)
+        how = checkpoint.activations.get(name)
+        scale = (
+            calibration.per_row(checkpoint, name, rows_of(q)) if how and how.calibrated else None
+        )
+        checkpoint.tensors[name] = with_activations(dataclasses.replace(q, dtype=wide), how, scale)
+    tensors = placement.placed(checkpoint.tensors, sharding)
     for name, entry in checkpoint.rotated_arrays.items():
         tensors[name] = rotations.wrap(tensors[name], entry)
     return tensors
@@ -136,8 +175,9 @@ def describe(path: str | os.PathLike[str], *, layout: str | None = None) -> dict
 
     The keys are "layout", "files", "rotation" (the argument that `load` needs), "rotated_arrays"
     (the "size", "seed" and "length" of each `RotatedArray`), "transposed" (the weights whose input
-    axis the `jax-mx` command moved to the end) and "tensors", which gives the "shape", "dtype",
-    "format", "axis" and "nbytes" of each. A dense tensor has no format or axis.
+    axis is last though their model has it earlier), "activations" (by weight, how its input is
+    quantized), "kv_cache" and "tensors", which gives the "shape", "dtype", "format", "axis" and
+    "nbytes" of each. A dense tensor has no format or axis.
     `path` and `layout` are those of `load`.
 
     >>> import tempfile
@@ -153,6 +193,13 @@ def describe(path: str | os.PathLike[str], *, layout: str | None = None) -> dict
         "rotation": checkpoint.rotation,
         "rotated_arrays": checkpoint.rotated_arrays,
         "transposed": checkpoint.transposed,
+        "activations": {
+            name: {"format": how.format.name, "per": how.per, "calibrated": how.calibrated}
+            for name, how in sorted(checkpoint.activations.items())
+            if how
+        },
+        "kv_cache": checkpoint.kv_cache
+        and json.loads(json.dumps(checkpoint.kv_cache), parse_constant=str),
         "tensors": {
             name: {
                 "shape": list(x.shape),

@@ -1,76 +1,109 @@
-"""The weights that a command takes from a dense checkpoint, and the axes of their inputs."""
+"""The weights that a command takes from a checkpoint, their formats, and their input axes."""
 
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
+import jax
+
+from jax_mx.array import MXArray, to_stored
+from jax_mx.checkpoints import configs
 from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.layouts import Layout, fp8_scales
 from jax_mx.checkpoints.model import Checkpoint
-from jax_mx.roles import is_expert_stack, roles
+from jax_mx.formats import Format
+from jax_mx.roles import is_expert_stack
 from jax_mx.selection import Leaf, Rule, match
 
-_FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
-_INPUT_MAJOR_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+
+class Choice(NamedTuple):
+    format: Format
+    axis: int
+
+
+class Chosen(NamedTuple):
+    weights: dict[str, Choice]
+    left: list[str]
+    """The layers' weights that stay dense because the layout, or its readers, cannot take them."""
 
 
 def _input_axis(checkpoint: Checkpoint, leaf: Leaf) -> int:
-    name, tensor, parameter = leaf.path, leaf.leaf, leaf.path.removesuffix(".value")
-    if parameter.endswith(_FUSED_EXPERTS):
-        if "model_type" not in checkpoint.config:
-            cause = "has no config.json to tell which axis is its input. Pass --input-axis."
-            raise problem(tensor.file, name, cause)
-        return -2 if checkpoint.config["model_type"] in _INPUT_MAJOR_EXPERTS else -1
+    name, shape, parameter = leaf.path, leaf.leaf.shape, leaf.path.removesuffix(".value")
+    if name in checkpoint.transposed:
+        return -1
     if leaf.role.axis:
         return leaf.role.axis
-    if parameter.endswith("kernel") and len(tensor.shape) == 3:
+    if len(shape) == 3 and (parameter.endswith("kernel") or is_expert_stack(name)):
         raise problem(
-            tensor.file,
+            checkpoint.files[0],
             name,
-            f"has the shape {list(tensor.shape)}, which does not tell which axis is its input. "
-            "Pass --input-axis: -3 for [inputs, heads, size], -2 for [heads or experts, inputs, "
-            "outputs].",
+            f"has the shape {list(shape)}, and neither that nor a config tells which axis is its "
+            "input. Pass --input-axis: -3 for [inputs, heads, size], -2 for [heads or experts, "
+            "inputs, outputs], -1 for [experts, outputs, inputs].",
         )
     return -2 if parameter.endswith("kernel") else -1
 
 
-def _any_of(patterns: Sequence[str]) -> Callable[[str, Any], bool]:
-    return lambda name, _: any(name == p or fnmatch.fnmatchcase(name, p) for p in patterns)
+def _matches(where: object, pattern: str, names: Collection[str]) -> set[str]:
+    """A pattern that fits no whole name may fit what follows one of its dots."""
+    for glob in (pattern, f"*.{pattern}"):
+        if found := {name for name in names if name == glob or fnmatch.fnmatchcase(name, glob)}:
+            return found
+    raise problem(where, None, f"has no dense weight that matches {pattern!r}.")
+
+
+def _is_wide_enough(x: Any) -> bool:
+    """FP8 with float scales is how many models are published, so it counts as unquantized."""
+    return not isinstance(x, MXArray) or fp8_scales.is_scaled(x.format)
 
 
 def select_weights(
     checkpoint: Checkpoint,
+    format: Format,
     *,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    rules: Sequence[tuple[str, Format | None]] = (),
     input_axis: int | None = None,
-    any_shape: bool = True,
-) -> dict[str, int]:
-    """The input axis of each chosen weight. `include` replaces the usual choice.
+    layout: Layout | None = None,
+) -> Chosen:
+    """`include` replaces the usual choice. The first of `rules` to match a weight gives its format.
 
-    Without `any_shape`, that is only of matrices and stacks of experts, as other programs expect.
+    A rule that matches none of the chosen weights adds what it does match, such as a table.
     """
-    where, dense = checkpoint.files[0], checkpoint.dense
-    conv1d = checkpoint.config.get("model_type") in ("gpt2", "openai-gpt", "imagegpt")
-    known = roles({name: tuple(x.shape) for name, x in checkpoint.tensors.items()}, conv1d=conv1d)
-
-    def taken(patterns: Sequence[str] | None) -> list[Leaf]:
-        rules = None if patterns is None else [Rule(_any_of(patterns))]
-        leaves = match(str(where), list(dense.items()), rules, known)
-        return [x for x in leaves if not x.reason and x.leaf.nbytes]
-
-    unused = [p for p in include if not taken([p])]
-    unused += [p for p in exclude if not any(_any_of([p])(n, None) for n in checkpoint.tensors)]
-    if unused:
-        raise problem(where, None, f"has no dense weight that matches {unused[0]!r}.")
-    chosen = [x for x in taken(include or None) if not _any_of(exclude)(x.path, None)]
-    if not (include or any_shape):
-        chosen = [x for x in chosen if len(x.leaf.shape) == 2 or is_expert_stack(x.path)]
-    if not chosen:
+    where, known = checkpoint.files[0], configs.roles_in(checkpoint.config, checkpoint.tensors)
+    named = [
+        (name, jax.ShapeDtypeStruct(x.shape, x.dtype))
+        for name, x in checkpoint.tensors.items()
+        if _is_wide_enough(x) and x.nbytes
+    ]
+    usable = {x.path: x for x in match(str(where), named, [Rule("")], known) if not x.reason}
+    asked = set().union(*(_matches(where, pattern, usable) for pattern in include))
+    taken = asked or {x.path for x in match(str(where), named, None, known) if not x.reason}
+    formats: dict[str, Format | None] = {}
+    for pattern, own in rules:
+        found = _matches(where, pattern, usable)
+        asked |= set() if found & taken else found
+        formats = dict.fromkeys(found & taken or found, own) | formats
+    formats = dict.fromkeys(taken, format) | formats
+    excluded = set().union(*(_matches(where, pattern, checkpoint.tensors) for pattern in exclude))
+    weights, left = {}, []
+    for name, leaf in usable.items():
+        if name in excluded or (own := formats.get(name)) is None:
+            continue
+        if input_axis and len(leaf.leaf.shape) < -input_axis:
+            cause = f"is {checkpoint.tensors[name]}, which has no axis {input_axis}. Exclude it."
+            raise problem(where, name, cause)
+        shape = to_stored(leaf.leaf.shape, input_axis or leaf.role.axis or -1)
+        if layout and name not in asked and not layout.takes(name, shape, own):
+            left.append(name)
+        else:
+            weights[name] = Choice(own, input_axis or _input_axis(checkpoint, leaf))
+    if layout and left and not weights:
+        cause = f"cannot be packed in the {layout.name} layout, and nor can any other weight."
+        raise problem(where, left[0], f"{cause} The jax-mx layout holds any.")
+    if not weights:
         raise problem(where, None, "has no dense weight to quantize.")
-    for name, tensor, *_ in chosen:
-        if input_axis and len(tensor.shape) < -input_axis:
-            cause = f"is {tensor}, which has no axis {input_axis}. Exclude it."
-            raise problem(tensor.file, name, cause)
-    return {x.path: input_axis or _input_axis(checkpoint, x) for x in chosen}
+    return Chosen(weights, left)

@@ -16,6 +16,7 @@ from jax_mx.checkpoints import atomic
 from jax_mx.checkpoints.errors import problem, require
 from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.checkpoints.reading import open_checkpoint
+from jax_mx.checkpoints.transforms import values_of
 from jax_mx.cli import options, output
 from jax_mx.formats import FORMATS, SCALE_RULES
 from jax_mx.metrics import ErrorMetrics, error_metrics
@@ -67,7 +68,7 @@ def _natural_order(name: str) -> list[Any]:
 
 
 def _measure(checkpoint: Checkpoint, axes: dict[str, int], variants: list[Variant]) -> list[Row]:
-    rows, dense = [], checkpoint.dense
+    rows, dense = [], {name: values_of(checkpoint.tensors[name]) for name in axes}
     with output.progress_bar("Measuring", "tensor") as advance:
         for name in sorted(axes, key=_natural_order):
             x = jax.device_put(dense[name].read())
@@ -134,7 +135,8 @@ def run(arguments: argparse.Namespace) -> None:
     variants = _variants(arguments.format or _FORMATS, arguments.scale_rule or [])
     figure = arguments.plot and _blank_figure(arguments.plot)
     checkpoint = open_checkpoint(arguments.source, arguments.source_layout)
-    rows = _measure(checkpoint, options.selected(checkpoint, arguments), variants)
+    chosen = options.selected(checkpoint, arguments, FORMATS[variants[0][0]]).weights
+    rows = _measure(checkpoint, {name: x.axis for name, x in chosen.items()}, variants)
     if arguments.json:  # JSON has no infinity.
         output.print_json([r if math.isfinite(r["snr_db"]) else r | {"snr_db": None} for r in rows])
     else:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import sys
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from jax_mx.checkpoints import describe, transforms
-from jax_mx.checkpoints.layouts import Layout, named
+from jax_mx.checkpoints import describe, planning, programs, transforms, writing
+from jax_mx.checkpoints.layouts import Layout
 from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.checkpoints.reading import open_checkpoint
-from jax_mx.checkpoints.writing import choose_layout, write_checkpoint
 from jax_mx.cli import inspect, options, output
 
 
@@ -24,34 +22,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def planned(
+    arguments: argparse.Namespace, change: Callable[[Checkpoint, Layout], Checkpoint]
+) -> planning.Plan:
+    """What to write, after `change` has made the source fit a layout."""
+    planning.choose_layout(arguments.destination, arguments.layout)
+    source = open_checkpoint(arguments.source, arguments.source_layout)
+    tried = planning.candidates(arguments.destination, arguments.layout, source, alike=False)
+    return planning.first_that_holds(arguments.destination, tried, lambda x: change(source, x))
+
+
 def write_and_report(
-    arguments: argparse.Namespace,
-    checkpoint: Checkpoint,
-    layout: Layout,
-    *,
-    transpose: bool,
-    **facts: Any,
+    arguments: argparse.Namespace, plan: planning.Plan, **facts: Sequence[str]
 ) -> None:
     """Write the destination, and describe what is then on disk. `facts` join the JSON report."""
-    dropped = sorted(named(str(checkpoint.layout)).dropped_settings(checkpoint), key=str.lower)
-    if transpose:
-        checkpoint = transforms.block_axis_last(checkpoint)
     with output.progress_bar("Writing", "B") as advance:
-        file = write_checkpoint(arguments.destination, checkpoint, layout, advance)
-    if dropped:
-        print(
-            f"jax-mx {arguments.subcommand}: warning: the source's {' and '.join(dropped)} "
-            "quantization settings are not carried over.",
-            file=sys.stderr,
-        )
-    summary = describe(file, layout=layout.name)
+        file = writing.write(plan, arguments.shard_size, advance)
+    summary = describe(
+        file, layout=plan.layout.name if plan.checkpoint.undecoded is None else "dense"
+    )
+    readers = programs.that_run(plan.checkpoint, plan.layout, plan.is_model)
     if arguments.json:
-        output.print_json({**summary, **facts})
+        notes = {"passed_over": plan.passed_over, "undeclared": plan.undeclared}
+        output.print_json(summary | facts | notes | readers)
         return
     inspect.print_totals(summary)
+    if left := facts.get("left"):
+        print(f"left dense, as {plan.layout.name} does not pack them: {output.some(left)}")
+    if plan.passed_over:
+        print(f"not written as {output.plain(plan.passed_over)}")
+    if plan.undeclared:
+        kinds = " and ".join(plan.undeclared)
+        print(f"only jax_mx reads the {kinds} settings, which {plan.layout.name} cannot state")
+    untested = "".join(f"; made for {x}, but never run there" for x in readers["made_for"])
+    print(f"runs in: {', '.join(readers['runs_in'])}{untested}")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    layout = choose_layout(arguments.destination, arguments.layout)
-    checkpoint = open_checkpoint(arguments.source, arguments.source_layout)
-    write_and_report(arguments, checkpoint, layout, transpose=arguments.transpose)
+    def change(source: Checkpoint, layout: Layout) -> Checkpoint:
+        return transforms.block_axis_last(source) if arguments.transpose else source
+
+    write_and_report(arguments, planned(arguments, change))

@@ -32,11 +32,14 @@ def print_totals(summary: dict[str, Any]) -> None:
         rows.append([kind, str(len(tensors)), f"{values:,}", output.size(nbytes), bits])
     output.print_table(["type", "tensors", "values", "loaded", "bits"], rows, text_columns=1)
     rotated = f", {count} rotated" if (count := len(_rotation_sizes(summary))) else ""
-    print(f"\nlayout {summary['layout']}{rotated}: {output.plain(', '.join(summary['files']))}")
+    print(f"\nlayout {summary['layout']}{rotated}: {output.some(summary['files'])}")
     if transposed := summary["transposed"]:
-        others = f" and {len(transposed) - 1} more" if len(transposed) > 1 else ""
-        example = output.plain(transposed[0])
-        print(f"transposed to [outputs, inputs]: {example}{others}")
+        print(f"transposed to [outputs, inputs]: {output.some(transposed)}")
+    inputs = collections.Counter(x["format"] for x in summary["activations"].values())
+    for format, count in inputs.items():
+        print(f"activations in {format}: {count} of the layers")
+    if summary["kv_cache"]:
+        print(f"KV cache: {output.plain(str(summary['kv_cache']))}")
 
 
 def run(arguments: argparse.Namespace) -> None:

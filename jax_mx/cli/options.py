@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import Any
 
-from jax_mx.checkpoints import weights
+from jax_mx.checkpoints import shards, weights
 from jax_mx.checkpoints.layouts import LAYOUTS
 from jax_mx.checkpoints.model import Checkpoint
-from jax_mx.formats import FORMATS, SCALE_RULES
+from jax_mx.formats import FORMATS, SCALE_RULES, Format
 
 FORMAT: dict[str, Any] = {"type": str.lower, "choices": list(FORMATS), "metavar": "FORMAT"}
 RULES = list(dict.fromkeys(rule for rules in SCALE_RULES.values() for rule in rules))
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)B?", text.upper())
+    if not match or not (size := int(float(match[1]) * 1000 ** " KMGT".index(match[2] or " "))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GB")
+    return size
+
+
+def rule(text: str) -> tuple[str, Format | None]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern or name.lower() not in (*FORMATS, "dense"):
+        known = ", ".join((*FORMATS, "dense"))
+        raise argparse.ArgumentTypeError(f"{text!r} is not GLOB=FORMAT, with one of {known}")
+    return pattern, FORMATS.get(name.lower())
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +43,18 @@ def add_destination(parser: argparse.ArgumentParser) -> None:
         "destination",
         help="a .safetensors or .gguf file, or a folder, which also gets the config and tokenizer",
     )
+    written = ", ".join(name for name, layout in LAYOUTS.items() if layout.write)
     parser.add_argument(
-        "--layout", help=f"one of {', '.join(LAYOUTS)} (default: jax-mx, or gguf for a .gguf file)"
+        "--layout",
+        help=f"one of {written} (default: gguf for a .gguf file; for a transformers model in a "
+        "folder, one that transformers reads, if any holds it; else jax-mx)",
+    )
+    parser.add_argument(
+        "--shard-size",
+        type=_size,
+        default=shards.SHARD_BYTES,
+        metavar="SIZE",
+        help="the largest shard of a folder, such as 500MB (default: 5GB)",
     )
 
 
@@ -50,13 +76,14 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 
 def selected(
-    checkpoint: Checkpoint, arguments: argparse.Namespace, any_shape: bool = True
-) -> dict[str, int]:
-    """The input axis of each weight that the options of `add_selection` choose."""
+    checkpoint: Checkpoint, arguments: argparse.Namespace, format: Format, **options: Any
+) -> weights.Chosen:
+    """The weights that the options of `add_selection` choose."""
     return weights.select_weights(
         checkpoint,
+        format,
         include=arguments.include,
         exclude=arguments.exclude,
         input_axis=arguments.input_axis,
-        any_shape=any_shape,
+        **options,
     )

@@ -18,6 +18,10 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def some(names: Sequence[str]) -> str:
+    return plain(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 

@@ -1,4 +1,4 @@
-"""Quantize the weights of a dense checkpoint along their input axis, and write any layout.
+"""Quantize the weights of a dense or FP8 checkpoint along their input axis.
 
 Layouts other than jax-mx hold weights as [outputs, inputs], so GPT-2's and Flax's are transposed.
 """
@@ -8,8 +8,8 @@ from __future__ import annotations
 import argparse
 
 from jax_mx.checkpoints import transforms
-from jax_mx.checkpoints.reading import open_checkpoint
-from jax_mx.checkpoints.writing import choose_layout
+from jax_mx.checkpoints.layouts import Layout
+from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.cli import convert, options
 from jax_mx.formats import FORMATS
 
@@ -22,15 +22,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale-rule", choices=options.RULES, help="default: floor, or nearest for nvfp4"
     )
+    parser.add_argument(
+        "--rule",
+        action="append",
+        default=[],
+        type=options.rule,
+        metavar="GLOB=FORMAT",
+        help="another format, or dense, for some tensors, as in 'embed*=mxfp8'; may be repeated",
+    )
     options.add_selection(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    layout = choose_layout(arguments.destination, arguments.layout)
-    checkpoint = open_checkpoint(arguments.source, arguments.source_layout)
-    axes = options.selected(checkpoint, arguments, any_shape=layout.any_axis)
-    format = FORMATS[arguments.format]
-    checkpoint = transforms.quantize_weights(checkpoint, axes, format, arguments.scale_rule)
-    convert.write_and_report(
-        arguments, checkpoint, layout, transpose=not layout.any_axis, quantized=sorted(axes)
-    )
+    facts: dict[str, list[str]] = {}
+
+    def change(source: Checkpoint, layout: Layout) -> Checkpoint:
+        format = FORMATS[arguments.format]
+        chosen = options.selected(source, arguments, format, rules=arguments.rule, layout=layout)
+        facts.update(quantized=sorted(chosen.weights), left=chosen.left)
+        result = transforms.quantize_weights(source, chosen.weights, arguments.scale_rule)
+        return result if layout.any_axis else transforms.block_axis_last(result)
+
+    plan = convert.planned(arguments, change)
+    convert.write_and_report(arguments, plan, **facts)

@@ -14,11 +14,12 @@ from jax.typing import ArrayLike
 
 from jax_mx import checks
 from jax_mx.array import MXArray, to_stored
+from jax_mx.array.scales import per_row
 from jax_mx.formats import E8M0_BIAS, E8M0_NAN, Format, as_format, as_scale_rule, largest_exponent
 from jax_mx.methods.hessians import shrunk
 from jax_mx.primitives.block_scales import scale_values
 from jax_mx.primitives.quantize import fake_quantize, quantize
-from jax_mx.primitives.tensor_scale import computed_tensor_scale
+from jax_mx.primitives.tensor_scale import check_positive, computed_tensor_scale
 
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -31,13 +32,15 @@ def gptq(
     axis: int = -2,
     scale_rule: str | None = None,
     damping: float = 0.01,
+    tensor_scale: ArrayLike | None = None,
 ) -> MXArray:
     """Quantize `w` along `axis`, its input axis, so as to keep the layer's output close.
 
     `hessian` is the mean of `outer(x, x)` over the layer's inputs, or any multiple of it, with
     shape `[K, K]`. For stacked layers it may also have the stack's leading axes. `damping` times
     the mean of its diagonal is added to the diagonal. Each block's scale comes from `scale_rule`,
-    once the block has absorbed the earlier errors. The work is done in f32.
+    once the block has absorbed the earlier errors. The work is done in f32. For E4M3 scales,
+    `tensor_scale` is a scalar in place of the computed one, as for layers that must share theirs.
 
     A Hessian from few inputs is trusted less, down to rounding to nearest. One from
     `gather_hessians` knows their number; for any other, that is told from its rank.
@@ -60,9 +63,13 @@ def gptq(
             f"gptq: damping must be a number from 0 up, such as 0.01, got {damping!r}."
         )
     scale_rule = as_scale_rule("gptq", format, scale_rule)
+    if tensor_scale is not None:
+        check_positive("gptq", tensor_scale)
+        tensor_scale = per_row("gptq", tensor_scale, format, ())
     if not w.size:
-        return quantize(w, format, axis=axis, scale_rule=scale_rule)
-    q, is_definite = _gptq(w, hessian, counts, float(damping), format, axis, scale_rule)
+        return quantize(w, format, axis=axis, scale_rule=scale_rule, tensor_scale=tensor_scale)
+    options = (format, axis, scale_rule)
+    q, is_definite = _gptq(w, hessian, counts, float(damping), tensor_scale, *options)
     if not isinstance(is_definite, jax.core.Tracer) and not is_definite:
         raise ValueError(
             f"gptq: with damping={damping}, the Hessian is not finite and positive definite. "
@@ -84,19 +91,21 @@ def checked_hessian(hessian: Any, shape: tuple[int, ...], axis: int) -> jax.Arra
     return hessian
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _gptq(
     w: jax.Array,
     hessian: jax.Array,
     counts: Any,
     damping: float,
+    tensor_scale: jax.Array | None,
     format: Format,
     axis: int,
     rule: str,
 ) -> tuple[MXArray, jax.Array]:
     *rows, length = to_stored(w.shape, axis)
     values = jnp.moveaxis(w, axis, -1).astype(jnp.float32)
-    tensor_scale = computed_tensor_scale(values, format) if format.has_tensor_scale else None
+    if tensor_scale is None and format.has_tensor_scale:
+        tensor_scale = computed_tensor_scale(values, format)
     hessians = hessian.astype(jnp.float32).reshape(-1, length, length)
 
     counts = None if counts is None else counts.astype(jnp.float32).reshape(-1)

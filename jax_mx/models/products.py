@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax_mx import compat, ops
 from jax_mx.array import MXArray, is_packed
 from jax_mx.backend import current_backend, restore_backend
-from jax_mx.models import equations
+from jax_mx.models import activations, equations
 from jax_mx.models.interpreter import Key
 from jax_mx.models.values import Probe, Value, block_axis, dense
 from jax_mx.primitives import base
@@ -27,6 +27,8 @@ def multiply(
     result: Any = eqn.outvars[0].aval
     lhs, rhs = (_factor(x, result.dtype) for x in operands[:2])
     others = [x.array for x in operands[2:]]
+    if recipe is None and not eqn.params.get("recipe"):
+        lhs, rhs = activations.as_loaded(eqn, [lhs, rhs], side, operands[side])
     for x, array, name in zip(operands, (lhs, rhs), ("lhs", "rhs")[:: 2 * side - 1], strict=False):
         if recipe and x.origin.is_rounded and not is_packed(array):
             recipe = leaving_as_is(recipe, name)

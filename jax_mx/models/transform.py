@@ -38,7 +38,8 @@ def quantized(
     A product reads a packed operand as it is. Moves leave an array packed if its blocks stay whole,
     and any other use dequantizes it. What is written into one is quantized. An array that `fn`
     wrote to, or left untouched, comes back packed. Packed weights are frozen. One whose blocks lie
-    along an axis that `fn` does not contract is an error.
+    along an axis that `fn` does not contract is an error. Where `mx.load` found that a layer's
+    activations are quantized, they are, unless that weight has a recipe.
 
     - `recipe` governs each product of activations and a weight, convolutions and `lax.ragged_dot`
       included. The weight is its `rhs` on whichever side it stands, and is not rounded again if it
@@ -180,6 +181,8 @@ def _followed(x: Leaf, source: Source) -> Value:
     if not is_packed(x.leaf):
         return Value(x.leaf, origin=origin)
     q = checked("quantized", packed_of(x.leaf))
+    if origin.source:
+        origin = origin._replace(source=source._replace(activations=q.activations))
     # Scales may be floats, but only a straight-through carrier is to be trained.
     scales, tensor_scale = lax.stop_gradient((q.scales, q.tensor_scale))
     frozen = dataclasses.replace(q, scales=scales, tensor_scale=tensor_scale)

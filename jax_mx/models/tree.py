@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,15 +11,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_mx.array import MXArray, RotatedArray
+from jax_mx.array import MXArray, RotatedArray, is_packed, packed_of
 from jax_mx.formats import Format, as_format
+from jax_mx.fusion import fused_groups
 from jax_mx.methods.gptq import checked_hessian, gptq
 from jax_mx.methods.hessians import counted
 from jax_mx.models.partitioning import with_packed_partitioning
 from jax_mx.primitives.hadamard import fixed_signs, rotate
 from jax_mx.primitives.quantize import quantize
+from jax_mx.primitives.tensor_scale import computed_tensor_scale
 from jax_mx.recipe import Hadamard
-from jax_mx.selection import Selection, choose_leaves
+from jax_mx.selection import Leaf, Selection, choose_leaves
 
 _logger = logging.getLogger("jax_mx")
 
@@ -65,6 +68,8 @@ def quantize_tree(
     `axis` is the one that the model contracts. By default it is told from each leaf's name, shape
     and neighbours, and is otherwise -2, as for `x @ w`. `scale_rule` is that of `mx.quantize`.
 
+    Projections that servers fuse, such as `q_proj`, `k_proj` and `v_proj`, share one tensor scale.
+
     With `hessians`, from `gather_hessians`, leaves are rounded by `gptq`. With
     `hadamard`, such as `mx.Hadamard(32)`, they are rotated first, and become `RotatedArray`s.
 
@@ -88,6 +93,7 @@ def quantize_tree(
                 "select, or pack that leaf in a second call, without hessians."
             )
     leaves, taken = [], {}
+    shared = _shared_tensor_scales(choices, format, axis, hadamard)
     for choice in choices:
         path, leaf, rule, *_ = choice
         if rule:
@@ -95,7 +101,7 @@ def quantize_tree(
             hessian = None if hessians is None else hessians[path]
             options = (rule.format or format, block_axis, rule.scale_rule or scale_rule)
             try:
-                packed = _packed(leaf, hessian, hadamard, *options)
+                packed = _packed(leaf, hessian, hadamard, shared.get(path), *options)
             except ValueError as error:
                 raise ValueError(f"quantize_tree: {path}: {error}") from None
             leaf = RotatedArray(packed, hadamard, leaf.shape[block_axis]) if hadamard else packed
@@ -131,10 +137,43 @@ def _check_options(hadamard: Any, hessians: Any, report: Any) -> None:
         raise TypeError(f"quantize_tree: report must be callable, got {report!r}. Use print.")
 
 
+def _shared_tensor_scales(
+    choices: list[Leaf], default: Format, axis: int | None, hadamard: Hadamard | None
+) -> dict[str, Any]:
+    """The largest tensor scale that any member of a fused group needs, or already has.
+
+    Members that are not chosen count too, so that a later call gives them the same scale.
+    """
+
+    def needed(x: Leaf, format: Format) -> Any:
+        if is_packed(x.leaf):
+            q = packed_of(x.leaf)
+            return jnp.asarray(q.tensor_scale).max(initial=0) if q.format == format else 0.0
+        w = jnp.asarray(x.leaf)
+        if hadamard:
+            w = rotate(w, x.axis("quantize_tree", axis), hadamard.size, fixed_signs(hadamard))
+        return computed_tensor_scale(w, format)
+
+    by_path = {x.path: x for x in choices if x.role.kind}
+    scales = {}
+    for group in fused_groups({path: tuple(x.leaf.shape) for path, x in by_path.items()}):
+        members, found = [by_path[path] for path in group], {}
+        for x in members:
+            format = x.rule and as_format(f"quantize_tree: {x.path}", x.rule.format or default)
+            if format and format.has_tensor_scale:
+                if format not in found:
+                    found[format] = functools.reduce(
+                        jnp.maximum, (needed(m, format) for m in members)
+                    )
+                scales[x.path] = found[format]
+    return scales
+
+
 def _packed(
     leaf: Any,
     hessian: Any,
     hadamard: Hadamard | None,
+    tensor_scale: Any,
     format: Format | str,
     axis: int,
     scale_rule: str | None,
@@ -148,8 +187,6 @@ def _packed(
             counts, turned = getattr(hessian, "counts", None), rotate(turned, -2, *rotation)
             hessian = turned if counts is None else counted(turned, counts)
         w = rotate(w, axis, *rotation)
-    if hessian is None:
-        q = quantize(w, format, axis=axis, scale_rule=scale_rule)
-    else:
-        q = gptq(w, hessian, format, axis=axis, scale_rule=scale_rule)
+    options: Any = {"axis": axis, "scale_rule": scale_rule, "tensor_scale": tensor_scale}
+    q = quantize(w, format, **options) if hessian is None else gptq(w, hessian, format, **options)
     return dataclasses.replace(q, dtype=dtype)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mx import compat
-from jax_mx.array import MXArray, RotatedArray, packed_of
+from jax_mx.array import Activations, MXArray, RotatedArray, packed_of
 from jax_mx.formats import Format
 from jax_mx.primitives import sharding
 from jax_mx.primitives.dequantize import dequantize
@@ -41,6 +41,7 @@ class Source(NamedTuple):
     path: str
     recipe: Recipe | None
     is_parameter: bool  # False for a packed leaf of another argument.
+    activations: Activations | None = None
 
 
 class Origin(NamedTuple):

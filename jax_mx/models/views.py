@@ -162,7 +162,7 @@ def _tile(w: Weight, *, reps: Sequence[int], **_: Any) -> MXArray:
 def _alike(parts: Sequence[Any]) -> Sequence[MXArray]:
     _require(any(all(isinstance(w, kind) for w in parts) for kind in (MXArray, Probe)))
     packed = [packed_of(w) for w in parts]
-    _require(len({(q.format, q.axis, q.dtype) for q in packed}) == 1)
+    _require(len({(q.format, q.axis, q.dtype, q.activations) for q in packed}) == 1)
     return packed
 
 

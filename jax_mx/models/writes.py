@@ -83,11 +83,11 @@ def _scatter(eqn: JaxprEqn, q: MXArray, indices: jax.Array, new: MXArray) -> MXA
     )
 
     def shown(name: str, leaf: jax.Array, axis: int) -> jax.Array:
-        return jnp.moveaxis(leaf[..., None] if name == "tensor_scale" else leaf, -1, axis)
+        return jnp.moveaxis(leaf[..., None] if name.endswith("_scale") else leaf, -1, axis)
 
     def stored(name: str, leaf: jax.Array) -> jax.Array:
         leaf = jnp.moveaxis(leaf, q.axis, -1)
-        return leaf[..., 0] if name == "tensor_scale" else leaf
+        return leaf[..., 0] if name.endswith("_scale") else leaf
 
     def scattered(leaf: jax.Array, update: jax.Array) -> jax.Array:
         return compat.bind_equation(eqn, [leaf, indices, update])[0]

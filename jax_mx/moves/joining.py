@@ -11,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mx.array import MXArray, extents, length_of, map_leaves, rows_of, to_stored
+from jax_mx.array import (
+    MXArray,
+    extents,
+    length_of,
+    map_leaves,
+    rows_of,
+    to_stored,
+    with_activations,
+)
 from jax_mx.moves.errors import cut
 from jax_mx.primitives.block_scales import spoiled
 from jax_mx.primitives.guard import guarded
@@ -31,6 +39,7 @@ def compatible(operation: str, parts: Sequence[MXArray], dtype: Any) -> list[MXA
                 f"{operation}: cannot join blocks along axis {first.axis} with blocks along axis "
                 f"{part.axis}. Quantize all parts along the same axis."
             )
+    parts = _of_one_layer(operation, parts)
     if all(part.carrier is None for part in parts):
         return [dataclasses.replace(part, dtype=dtype) for part in parts]
 
@@ -41,6 +50,25 @@ def compatible(operation: str, parts: Sequence[MXArray], dtype: Any) -> list[MXA
         return dataclasses.replace(x, carrier=carrier.astype(dtype), dtype=dtype)
 
     return [carrying(part) for part in parts]
+
+
+def _of_one_layer(operation: str, parts: Sequence[MXArray]) -> Sequence[MXArray]:
+    """Parts without activation settings take those of the others."""
+    known = {part.activations: part for part in parts if part.activations is not None}
+    if len(known) > 1:
+        raise ValueError(
+            f"{operation}: cannot join weights whose activations are quantized differently: "
+            f"{' and '.join(map(str, known))}. Multiply by each of them apart."
+        )
+
+    def like(model: MXArray, x: MXArray) -> MXArray:
+        scale = model.input_scale
+        scale = None if scale is None else jnp.full(rows_of(x), jnp.max(scale, initial=0))
+        return with_activations(x, model.activations, scale)
+
+    for model in known.values():
+        parts = [like(model, x) if x.activations is None else x for x in parts]
+    return parts
 
 
 def in_use(scales: jax.Array) -> jax.Array:
@@ -95,7 +123,10 @@ def concatenate(operation: str, parts: Sequence[MXArray], axis: int) -> MXArray:
         candidates = jnp.stack([jnp.asarray(part.tensor_scale) for part in parts], -1)
         used = jnp.stack([in_use(part.scales) for part in parts], -1)
         scale = common_tensor_scale(operation, candidates, used)
-    return map_leaves(first, join, tensor_scale=scale, length=sum(map(length_of, parts)))
+    inputs = [part.input_scale for part in parts]
+    largest = None if first.input_scale is None else jnp.stack(inputs).max(0)
+    length = sum(map(length_of, parts))
+    return map_leaves(first, join, tensor_scale=scale, input_scale=largest, length=length)
 
 
 def _new_axis(x: MXArray, axis: int) -> tuple[int, int]:
@@ -130,6 +161,8 @@ def gathered(operation: str, x: MXArray, gather: Any, axis: int, tiled: bool) ->
     if axis == x.axis and x.tensor_scale is not None:
         candidates, used = (gather(v, axis=position) for v in (x.tensor_scale, in_use(x.scales)))
         scale = {"tensor_scale": common_tensor_scale(operation, candidates, used)}
+    if axis == x.axis and x.input_scale is not None:
+        scale["input_scale"] = gather(x.input_scale, axis=position).max(-1)
     return map_leaves(x, lambda _, leaf: gather(leaf, axis=position, tiled=True), **scale)
 
 

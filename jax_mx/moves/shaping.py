@@ -109,13 +109,17 @@ def _regrouped(
         shape = from_stored((*rows, sizes[name]), axis)
         return jnp.moveaxis(reshaped(jnp.moveaxis(leaf, -1, x.axis), shape, spec), axis, -1)
 
+    def by_block(per_row: jax.Array) -> jax.Array:
+        return deal("scales", jnp.broadcast_to(per_row[..., None], x.scales.shape))
+
+    input_scale = None if x.input_scale is None else by_block(x.input_scale).max(-1, initial=0)
+    result = map_leaves(x, deal, axis=axis, tensor_scale=None, input_scale=input_scale)
     if x.tensor_scale is None:
-        return map_leaves(x, deal, axis=axis)
+        return result
     joins_rows = length != 0 and length_of(x) % length != 0
     if joins_rows and tensor_scales == "refuse":
         raise cut(operation, x, "joining rows that have their own tensor scales", "Keep that axis")
-    result = map_leaves(x, deal, axis=axis, tensor_scale=None)
-    per_block = deal("scales", jnp.broadcast_to(x.tensor_scale[..., None], x.scales.shape))
+    per_block = by_block(x.tensor_scale)
     if joins_rows and tensor_scales == "check":
         scale = common_tensor_scale(operation, per_block, result.scales != 0)
     else:
@@ -139,7 +143,8 @@ def flip(operation: str, x: MXArray, axes: Any) -> MXArray:
         [jnp.flip(codes[..., : length_of(x)], -1), codes[..., length_of(x) :]], -1
     )
     data = codes if bits == 8 else pack(codes, bits)
-    return map_leaves(x, lambda _, leaf: jnp.flip(leaf, -1), data=data, tensor_scale=x.tensor_scale)
+    kept = {"tensor_scale": x.tensor_scale, "input_scale": x.input_scale}
+    return map_leaves(x, lambda _, leaf: jnp.flip(leaf, -1), data=data, **kept)
 
 
 def tile(operation: str, x: MXArray, reps: Any) -> MXArray:

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_mx import compat
+from jax_mx.array import plain
 from jax_mx.primitives.sharding import Split, mesh_of, resharded, spec_of
 
 T = TypeVar("T")
@@ -73,7 +74,7 @@ def varying_alike(tree: T) -> T:
 
 
 def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
-    leaves, tree = jax.tree.flatten(operands)
+    leaves, tree = jax.tree.flatten(tuple(map(plain, operands)))
     return primitive.bind(*varying_alike(leaves), tree=tree, **params)
 
 

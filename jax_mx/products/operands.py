@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_mx import checks
-from jax_mx.array import RotatedArray, as_operand, checked, is_packed
+from jax_mx.array import RotatedArray, as_operand, checked, is_packed, plain
 from jax_mx.primitives import hadamard
 from jax_mx.primitives.dequantize import dequantize, widened
 from jax_mx.recipe import Recipe, leaving_as_is
@@ -25,7 +25,7 @@ def matched(
     operation: str, lhs: Any, rhs: Any, summed: Sequence[Sequence[int]], recipe: Recipe | None
 ) -> tuple[Any, Any, Recipe | None]:
     """Dense or `MXArray` operands with the same product, and a recipe that rounds neither again."""
-    sides = [lhs, rhs]
+    sides = [plain(lhs), plain(rhs)]
     names = [name for name, x in (("lhs", lhs), ("rhs", rhs)) if is_packed(x)]
     for name in names:
         recipe = recipe and leaving_as_is(recipe, name)

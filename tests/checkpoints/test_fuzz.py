@@ -15,8 +15,9 @@ from checkpoint_files import FOREIGN, file_name, normal, packed, write_gguf, wri
 import jax_mx as mx
 from jax_mx.checkpoints import CheckpointError, describe, load, save
 from jax_mx.checkpoints.layouts import LAYOUTS
+from jax_mx.checkpoints.planning import plan
 from jax_mx.checkpoints.reading import open_checkpoint
-from jax_mx.checkpoints.writing import write_checkpoint
+from jax_mx.checkpoints.writing import write
 
 pytestmark = pytest.mark.parametrize("rounds", [40, pytest.param(1000, marks=pytest.mark.slow)])
 
@@ -49,7 +50,6 @@ def attempt(path, folder, *, copy=False):
         json.dumps(describe(path), allow_nan=False)
         checkpoint = open_checkpoint(path)
         layout = LAYOUTS[checkpoint.layout]
-        layout.dropped_settings(checkpoint)
         contents = {}
         for name, tensor in checkpoint.tensors.items():
             leaves = jax.tree.leaves(tensor)
@@ -57,7 +57,7 @@ def attempt(path, folder, *, copy=False):
             assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in leaves]
             contents[name] = [x.tobytes() for x in arrays]
         if copy:
-            write_checkpoint(folder / "copy" / file_name(layout.name), checkpoint, layout)
+            write(plan(folder / "copy" / file_name(layout.name), checkpoint, layout))
     except CheckpointError as error:
         assert str(folder) in str(error) and len(str(error)) < 4000 and str(error).isprintable()
         contents = None

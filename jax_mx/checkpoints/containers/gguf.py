@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import functools
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ import numpy as np
 
 from jax_mx.checkpoints.containers import gguf_header
 from jax_mx.checkpoints.errors import problem, require
-from jax_mx.checkpoints.model import Stored, file_region
+from jax_mx.checkpoints.model import Entry, Stored, file_region
 
 SUFFIX = ".gguf"
+UNKNOWN = "unknown"  # The architecture of a file that only holds tensors.
 
 _DTYPES: dict[str, np.dtype] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -25,18 +28,23 @@ _TYPES = {dtype: name for name, dtype in _DTYPES.items()}
 _MAX_NAME, _MAX_AXES = 63, 4  # The limits of ggml.
 _ARCHITECTURE = "general.architecture"
 # Keys that describe one file, and would be wrong in another.
-_FILE_KEYS = ("GGUF.", "split.", "general.alignment", "general.file_type")
+_FILE_KEYS = ("GGUF.", "split.", "general.alignment")
+_OURS = ("jax_mx.transposed", "jax_mx.settings")
 
 
 def read(path: Path) -> Stored:
-    """Metadata values are the package's `ReaderField`s."""
     reader = gguf_header.read(path)
     if (split := reader.get_field("split.count")) and len(split.parts) == 4:  # A scalar.
         count = split.contents()
         if count > 1 and f"-of-{count:05}" not in path.name:
             raise problem(path, None, f"is one of {count} shards, but its name does not say so.")
-    fields = {key: x for key, x in reader.fields.items() if not key.startswith(_FILE_KEYS)}
-    stored = Stored(path, metadata=fields)
+    stored = Stored(path)
+    for key, field in reader.fields.items():
+        entry = Entry(tuple(map(int, field.types)), functools.partial(gguf_header.contents, field))
+        if key in _OURS:
+            stored.metadata[key] = _text(entry)
+        elif not key.startswith(_FILE_KEYS):
+            stored.gguf[key] = entry
     for tensor in reader.tensors:
         name, kind = tensor.name, tensor.tensor_type.name
         if kind in _DTYPES:
@@ -48,10 +56,47 @@ def read(path: Path) -> Stored:
     return stored
 
 
-def text(field: Any) -> bytes:
-    """The bytes of a metadata string. A value of another type has none."""
-    is_string = field.types == [require("gguf").GGUFValueType.STRING]
-    return bytes(field.parts[-1]) if is_string else b""
+def _text(entry: Entry | None) -> str:
+    """A value of another type than a string has none."""
+    value = entry and entry.read()
+    return value.decode(errors="replace") if isinstance(value, bytes) else ""
+
+
+def architecture(entries: Mapping[str, Entry]) -> str:
+    return _text(entries.get(_ARCHITECTURE)) or UNKNOWN
+
+
+def entries_of(fill: Callable[[Any], object], architecture: str) -> dict[str, Entry]:
+    """The metadata that `fill` adds to a `GGUFWriter`."""
+    gguf = require("gguf")
+    fill(writer := gguf.GGUFWriter(None, architecture))
+
+    def entry(x: Any) -> Entry:
+        is_array = x.type == gguf.GGUFValueType.ARRAY
+        items = [x.sub_type or gguf.GGUFValueType.get_type(x.value[0])] if is_array else []
+        return Entry(
+            (x.type, *items), lambda: x.value.encode() if type(x.value) is str else x.value
+        )
+
+    return {key: entry(x) for key, x in writer.kv_data[0].items()}
+
+
+def as_json(entries: Mapping[str, Entry]) -> str:
+    """For a safetensors header. Latin-1 gives each byte of a string a character."""
+    values = {key: [x.types, x.read()] for key, x in entries.items()}
+    return json.dumps(values, default=lambda text: text.decode("latin-1"), separators=(",", ":"))
+
+
+def from_json(values: Mapping[str, Any]) -> dict[str, Entry]:
+    def decoded(x: Any) -> Any:
+        if isinstance(x, list):
+            return list(map(decoded, x))
+        return x.encode("latin-1") if isinstance(x, str) else x
+
+    return {
+        key: Entry(tuple(types), functools.partial(decoded, x))
+        for key, (types, x) in values.items()
+    }
 
 
 def _declare(writer: Any, stored: Stored, name: str) -> None:
@@ -67,19 +112,14 @@ def _declare(writer: Any, stored: Stored, name: str) -> None:
     writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, raw_dtype)
 
 
-def _copy_metadata(writer: Any, stored: Stored) -> None:
-    for key, field in stored.metadata.items():
-        if isinstance(field, str):
-            writer.add_string(key, field)
-        elif key != _ARCHITECTURE and (value := gguf_header.contents(field)) != []:
-            writer.add_key_value(key, value, *field.types)  # It cannot write an empty array.
-
-
 def write(path: Path, stored: Stored, progress: Callable[[int], object]) -> None:
     gguf = require("gguf")
-    architecture = text(stored.metadata[_ARCHITECTURE]) if _ARCHITECTURE in stored.metadata else b""
-    writer = gguf.GGUFWriter(path, architecture.decode(errors="replace") or "unknown")
-    _copy_metadata(writer, stored)
+    writer = gguf.GGUFWriter(path, architecture(stored.gguf))
+    for key, entry in stored.gguf.items():
+        if key != _ARCHITECTURE and (value := entry.read()) != []:  # It cannot write an empty one.
+            writer.add_key_value(key, value, *map(gguf.GGUFValueType, entry.types))
+    for key in filter(stored.metadata.__contains__, _OURS):
+        writer.add_string(key, stored.metadata[key])
     for name in stored.tensors:
         _declare(writer, stored, name)
     with contextlib.closing(writer):

@@ -1,7 +1,8 @@
 """The `gguf` package's reader, with the bounds that it lacks.
 
 Unchecked, it trusts every count and offset, and builds an array object for each entry of a list, so
-one damaged length costs minutes and gigabytes.
+one damaged length costs minutes and gigabytes. The bounds go into its private methods, so
+pyproject.toml allows only the versions that the tests have run on.
 """
 
 from __future__ import annotations

@@ -5,18 +5,32 @@ from __future__ import annotations
 from jax_mx.checkpoints.layouts import (
     compressed_tensors,
     dense,
+    fp8,
     gguf,
     gpt_oss,
+    mlx,
     modelopt,
     native,
     quark,
+    torchao,
 )
 from jax_mx.checkpoints.layouts.base import Layout
 
 # The first layout of each container is its default.
 LAYOUTS: dict[str, Layout] = {
     module.LAYOUT.name: module.LAYOUT
-    for module in (native, gpt_oss, compressed_tensors, modelopt, quark, gguf, dense)
+    for module in (
+        native,
+        gpt_oss,
+        compressed_tensors,
+        modelopt,
+        quark,
+        fp8,
+        mlx,
+        torchao,
+        gguf,
+        dense,
+    )
 }
 
 

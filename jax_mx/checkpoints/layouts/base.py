@@ -12,7 +12,7 @@ import numpy as np
 from jax_mx.array import MXArray, leaves_of
 from jax_mx.checkpoints.containers import safetensors
 from jax_mx.checkpoints.errors import problem
-from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
+from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, constant
 from jax_mx.formats import E4M3, E8M0_DTYPE, E8M0_NAN, Format
 
 UINT8 = np.dtype(np.uint8)
@@ -27,18 +27,18 @@ class Layout:
     claims: Callable[[Stored], bool]
     """Whether a file without a `quantization_config` looks like this layout."""
     read: Callable[[Stored], Checkpoint]
-    write: Callable[[Checkpoint, Stored], None]
+    write: Callable[[Checkpoint, Stored], None] | None = None
     """Fill an empty `Stored`, or refuse a tensor that would not survive exactly."""
-    quant_method: str | None = None
-    """The layout's name in a `quantization_config`."""
+    methods: tuple[str, ...] = ()
+    """The layout's `quant_method` in a config, and then others that mean the same."""
     container: ModuleType = safetensors
+    takes: Callable[[str, tuple[int, ...], Format], bool] = lambda name, shape, format: True
+    """Whether a weight of this name and shape, with its inputs last, is packed unless asked for."""
     any_axis: bool = False
     """Whether blocks may run along another axis than the last."""
     records_rotation: bool = False
     side_files: Callable[[Stored], dict[str, Any]] = lambda stored: {}
     """The JSON files, other than config.json, that belong in a model folder."""
-    dropped_settings: Callable[[Checkpoint], Collection[str]] = lambda checkpoint: ()
-    """What an opened checkpoint's config quantizes that no written one does, such as "KV-cache"."""
 
 
 def assemble(
@@ -96,13 +96,28 @@ def positive(where: object, name: str, scale: np.ndarray) -> np.ndarray:
     return scale
 
 
+def reciprocal(where: object, name: str, scale: Lazy) -> Lazy:
+    """Turn a scale that divides into one that multiplies, or back, rounding once."""
+
+    def invert(x: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return positive(where, name, np.reciprocal(positive(where, name, x)))
+
+    return scale.map(invert)
+
+
+def unit_scale(file: object) -> Lazy:
+    return constant(np.ones((), np.float32), file)
+
+
 def spread(name: str, scale: Lazy, rows: tuple[int, ...]) -> Lazy:
     """Repeat a file's tensor scale, one in all or one per matrix, for each row."""
     single = scale.nbytes == FLOAT32.itemsize
-    if scale.dtype != FLOAT32 or not (single or scale.shape == rows[:-1]):
+    per_matrix = scale.shape in (rows[:-1], (*rows[:-1], 1), (*rows[:-1], 1, 1))
+    if scale.dtype != FLOAT32 or not (single or per_matrix):
         cause = f"has the tensor scale {scale}, which is not one float32 per matrix."
         raise problem(scale.file, name, cause)
-    shape = () if single else (*scale.shape, 1)
+    shape = () if single else (*rows[:-1], 1)
     return scale.map(
         lambda x: np.broadcast_to(positive(scale.file, name, x).reshape(shape), rows), rows
     )

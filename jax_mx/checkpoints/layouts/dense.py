@@ -20,16 +20,4 @@ def _read(stored: Stored) -> Checkpoint:
     return Checkpoint(dict(stored.tensors))
 
 
-def _dropped_settings(checkpoint: Checkpoint) -> list[str]:
-    """Any file can be read as dense, and then nothing says how to decode its copy."""
-    return [] if checkpoint.quantization.get("quant_method", _NAME) == _NAME else ["weight"]
-
-
-LAYOUT = base.Layout(
-    _NAME,
-    lambda stored: False,
-    _read,
-    _write,
-    quant_method=_NAME,
-    dropped_settings=_dropped_settings,
-)
+LAYOUT = base.Layout(_NAME, lambda stored: False, _read, _write, (_NAME,))

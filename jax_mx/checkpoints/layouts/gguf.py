@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from jax_mx.checkpoints.errors import problem, require
 from jax_mx.checkpoints.layouts import base
 from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored, Tensor
 from jax_mx.formats import E4M3, E8M0_NAN, Format, mxfp4, nvfp4
+from jax_mx.roles import is_expert_stack
 
 _NAME = "gguf"
+_FLOATS = re.compile(r"conv1d|shortconv\.conv|time_mix_(first|[wavg]\d|decay_w|lerp)|altup|laurel")
 _CHUNK = 1 << 14  # Records reordered at once, which bounds the temporaries.
 
 
@@ -77,8 +80,7 @@ def _read_packed(name: str, raw: Lazy, record: _Record, tensor_scale: Lazy | Non
     shape = (*rows, blocks * format.block_bytes)
     data = raw.map(lambda x: _elements(x, record).reshape(shape), shape)
     if format.has_tensor_scale:
-        one = Lazy((), base.FLOAT32, lambda: np.ones((), np.float32), raw.file)
-        tensor_scale = base.spread(name, tensor_scale or one, rows)
+        tensor_scale = base.spread(name, tensor_scale or base.unit_scale(raw.file), rows)
     return base.assemble(name, format, data, raw.map(block_scales, (*rows, blocks)), tensor_scale)
 
 
@@ -108,7 +110,8 @@ def _read(stored: Stored) -> Checkpoint:
             tensor_scale = stored.tensors.get(_scale_name(name))
             tensors.pop(_scale_name(name), None)
         tensors[name] = _read_packed(name, raw, _RECORDS[kind], tensor_scale)
-    return Checkpoint(tensors)
+    others = {name: kind for name, kind in stored.types.items() if kind not in _RECORDS}
+    return Checkpoint(tensors, records={x: (kind, stored.tensors[x]) for x, kind in others.items()})
 
 
 def _write_packed(out: Stored, name: str, q: MXArray) -> None:
@@ -130,8 +133,21 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
     for name, tensor in checkpoint.tensors.items():
         if isinstance(tensor, MXArray):
             _write_packed(out, name, tensor)
+        elif name in checkpoint.records:
+            out.types[name], raw = checkpoint.records[name]
+            out.add(name, raw)
         else:
             out.add(name, tensor)
 
 
-LAYOUT = base.Layout(_NAME, lambda stored: True, _read, _write, container=container)
+def _takes(name: str, shape: tuple[int, ...], format: Format) -> bool:
+    """llama.cpp reads some tensors of state-space and recurrent layers only as floats."""
+    is_product = not name.startswith("blk.") or (
+        name.endswith(".weight") and not _FLOATS.search(name)
+    )
+    multiple = format.block_size * (_RECORDS[_TYPES[format]].blocks if format in _TYPES else 1)
+    is_layer = len(shape) == 2 or is_expert_stack(name)
+    return is_product and is_layer and shape[-1] % multiple == 0
+
+
+LAYOUT = base.Layout(_NAME, lambda stored: True, _read, _write, container=container, takes=_takes)

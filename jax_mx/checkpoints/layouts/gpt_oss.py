@@ -7,11 +7,13 @@ import re
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base, linear
 from jax_mx.checkpoints.model import Checkpoint, Stored
-from jax_mx.formats import mxfp4
+from jax_mx.formats import Format, mxfp4
 
 _NAME = "gpt-oss"
 _PART = re.compile(r"(.+)([._])(?:blocks|scales)", re.DOTALL)
 _OPENAI_NAMES = ("mlp1_weight", "mlp2_weight")
+# transformers' dense model has these as [experts, inputs, outputs].
+FUSED = ("experts.gate_up_proj", "experts.down_proj")
 
 
 def _stems(stored: Stored) -> list[tuple[str, str]]:
@@ -33,7 +35,8 @@ def _read(stored: Stored) -> Checkpoint:
             raise problem(blocks.file, name, cause)
         data = blocks.reshape(*scales.shape[:-1], scales.shape[-1] * mxfp4.block_bytes)
         packed[name] = base.assemble(name, mxfp4, data, scales)
-    return Checkpoint({**tensors, **packed})
+    transposed = [name for name, q in packed.items() if name.endswith(FUSED) and q.ndim == 3]
+    return Checkpoint({**tensors, **packed}, transposed=sorted(transposed))
 
 
 def _write(checkpoint: Checkpoint, out: Stored) -> None:
@@ -47,4 +50,9 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
     out.quantization["modules_to_not_convert"] = linear.unquantized_modules(checkpoint)
 
 
-LAYOUT = base.Layout(_NAME, lambda x: bool(_stems(x)), _read, _write, quant_method="mxfp4")
+def _takes(name: str, shape: tuple[int, ...], format: Format) -> bool:
+    """Its readers unpack the experts alone."""
+    return name.endswith((*FUSED, *_OPENAI_NAMES))
+
+
+LAYOUT = base.Layout(_NAME, lambda x: bool(_stems(x)), _read, _write, ("mxfp4",), takes=_takes)

@@ -115,6 +115,4 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
     out.metadata[KEY] = json.dumps(manifest)
 
 
-LAYOUT = base.Layout(
-    "jax-mx", _claims, _read, _write, quant_method="jax_mx", any_axis=True, records_rotation=True
-)
+LAYOUT = base.Layout("jax-mx", _claims, _read, _write, (KEY,), any_axis=True, records_rotation=True)

@@ -1,0 +1,5 @@
+"""From a transformers model to the names, metadata and vocabulary that llama.cpp runs."""
+
+from jax_mx.checkpoints.llama_cpp.architectures import translated
+
+__all__ = ["translated"]
