@@ -29,7 +29,7 @@ def pytest_configure(config):
         "markers",
         "slow_to_compile: runs on one instruction set or the GPU, or everywhere with --slow",
     )
-    config.addinivalue_line("markers", "torch: needs PyTorch, and is skipped without it")
+    config.addinivalue_line("markers", "peers: needs another program, and is skipped without it")
     config.addinivalue_line("markers", "builds: compiles the kernels again; runs with --builds")
     jax.config.update("jax_num_cpu_devices", 6)
     # Most of a run is spent compiling small programs, which the workers and later runs can share.

@@ -17,7 +17,8 @@ from jax_mx.checkpoints.model import Checkpoint, Stored
 TRANSPOSED = "jax_mx.transposed"
 SETTINGS = "jax_mx.settings"
 GGUF = "jax_mx.gguf"
-KEYS = (TRANSPOSED, SETTINGS, GGUF)
+SCALED = "jax_mx.scaled_in_gguf"
+KEYS = (TRANSPOSED, SETTINGS, GGUF, SCALED)
 
 
 def record(checkpoint: Checkpoint, out: Stored, is_gguf: bool) -> None:
@@ -35,6 +36,8 @@ def record(checkpoint: Checkpoint, out: Stored, is_gguf: bool) -> None:
         out.gguf = checkpoint.gguf
     elif checkpoint.gguf:
         out.metadata[GGUF] = gguf.as_json(checkpoint.gguf)
+        if scaled := sorted(checkpoint.scaled_in_gguf & checkpoint.tensors.keys()):
+            out.metadata[SCALED] = json.dumps({"names": scaled})
 
 
 def _names(value: Any, checkpoint: Checkpoint) -> list[str]:
@@ -50,6 +53,8 @@ def _names(value: Any, checkpoint: Checkpoint) -> list[str]:
 def _restored(key: str, value: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     if key == GGUF:
         return {"gguf": gguf.from_json(value)}
+    if key == SCALED:
+        return {"scaled_in_gguf": frozenset(_names(value["names"], checkpoint))}
     if key == TRANSPOSED:
         return {"transposed": sorted({*checkpoint.transposed, *_names(value["names"], checkpoint)})}
     activations = dict(checkpoint.activations)

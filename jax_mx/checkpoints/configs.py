@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jax_mx.checkpoints import documents
 from jax_mx.checkpoints.errors import problem
-from jax_mx.roles import Role, roles
+from jax_mx.roles import TABLE, WEIGHT, Role, roles
 
 CONFIG = "config.json"
 QUANTIZATION = "quantization_config"
@@ -16,7 +17,7 @@ MODELOPT = "hf_quant_config.json"
 SIDE_FILES = "*quant*_config.json"
 
 # The models whose layers are transformers' Conv1D, which stores [inputs, outputs].
-_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -79,4 +80,11 @@ def roles_in(config: dict[str, Any], tensors: Mapping[str, Any]) -> dict[str, Ro
     widths = (part.get(key) for part in _sections(config) for key in ("hidden_size", "d_model"))
     hidden = next((width for width in widths if type(width) is int), None)
     shapes = {name: tuple(x.shape) for name, x in tensors.items()}
-    return roles(shapes, conv1d=has_conv1d(config), hidden=hidden)
+    known = roles(shapes, conv1d=has_conv1d(config), hidden=hidden)
+    # Outside the numbered layers, what has a row for each token is a table or a head.
+    tokens = [part.get("vocab_size") for part in _sections(config)]
+    for name, shape in shapes.items():
+        is_per_token = len(shape) == 2 and shape[0] in tokens and shape[0] != hidden
+        if is_per_token and known[name].kind == WEIGHT and not re.search(r"\.\d+\.", name):
+            known[name] = Role(TABLE, -1)
+    return known

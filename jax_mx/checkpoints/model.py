@@ -135,6 +135,8 @@ class Checkpoint:
     """The weights whose input axis has been moved to the end, from where their model has it."""
     records: dict[str, tuple[str, Lazy]] = dataclasses.field(default_factory=dict)
     """The ggml type, such as Q4_0, and the bytes from which a dense tensor is decoded."""
+    scaled_in_gguf: frozenset[str] = frozenset()
+    """The weights that came from a GGUF file with a tensor scale, and so may go back with one."""
     fresh: frozenset[str] = frozenset()
     """The weights that are quantized only as they are written."""
     layout: str | None = None

@@ -76,7 +76,8 @@ def placed(tensors: Mapping[str, Tensor], placement: Placement) -> dict[str, Any
     shardings = {}
     for name, x in tensors.items():
         place: Any = placement.get(name) if isinstance(placement, Mapping) else placement
-        place = place(name, jax.ShapeDtypeStruct(x.shape, x.dtype)) if callable(place) else place
+        if callable(place) and not isinstance(place, jax.sharding.Mesh):
+            place = place(name, jax.ShapeDtypeStruct(x.shape, x.dtype))
         shardings[name] = _for_leaves(name, x, _sharding(name, place))
     result = {}
     for name in sorted(tensors):

@@ -135,9 +135,9 @@ def _read_back(checkpoint: Checkpoint, layout: Layout, out: Stored) -> list[str]
         reread = layout.read(out)
     except CheckpointError as error:
         raise CheckpointError(f"{error} A dense tensor has a name that the layout uses.") from error
+    scales = calibration.names(checkpoint)  # The layout may have renamed or reshaped these.
     for name, tensor in checkpoint.tensors.items():
-        renamed = name not in out.tensors and name not in reread.tensors  # A calibrated scale.
-        if not renamed and _signature(reread.tensors.get(name)) != _signature(tensor):
+        if name not in scales and _signature(reread.tensors.get(name)) != _signature(tensor):
             cause = f"would be read back from {layout.name} as something else. Rename it."
             raise problem(out.where, name, cause)
 
@@ -158,10 +158,12 @@ def plan(destination: str | os.PathLike[str], checkpoint: Checkpoint, layout: La
     checkpoint = _prepared(checkpoint, layout, where, is_folder)
     out = Stored(where, metadata=dict(checkpoint.metadata), config=checkpoint.config)
     carried.record(checkpoint, out, is_gguf=layout.container is gguf)
-    if is_folder and configs.model_type(checkpoint.config):
+    if is_model := is_folder and configs.model_type(checkpoint.config):
         programs.check_folder(checkpoint, layout, out)
     assert layout.write is not None
     layout.write(checkpoint, out)
+    if is_model:
+        programs.fit_config(checkpoint, layout, out)
     if checkpoint.undecoded is not None:  # The copy says what the source did, and no more.
         out.metadata, out.quantization = checkpoint.metadata, checkpoint.undecoded
         return Plan(where, is_folder, layout, checkpoint, out, [])

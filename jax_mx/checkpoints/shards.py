@@ -12,14 +12,12 @@ from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.model import Lazy, Stored
 
 SHARD_BYTES = 5 * 10**9
-# transformers looks only for the first stem. Our layout has the second where it would be misread.
-STEMS = ("model", "jax_mx")
 _PRODUCER = {"producer": "jax-mx"}
 
 
 def replaceable(folder: Path) -> list[Path]:
     """The weights that a write to `folder` supersedes, with those that readers start from first."""
-    files = [folder / f"{stem}.safetensors" for stem in STEMS]
+    files = [folder / f"{stem}.safetensors" for stem in sources.STEMS]
     for index in [file.with_name(file.name + sources.INDEX) for file in files]:
         if documents.lookup(documents.read(index), "metadata", "producer") == _PRODUCER["producer"]:
             named = sources.weight_map(index).values()

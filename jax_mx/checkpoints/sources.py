@@ -14,6 +14,8 @@ from jax_mx.checkpoints.model import Stored
 
 CONTAINERS = {layout.container.SUFFIX: layout.container for layout in LAYOUTS.values()}
 WEIGHTS = "model.safetensors"
+# transformers looks only for the first stem. Our layout has the second where it would be misread.
+STEMS = ("model", "jax_mx")
 INDEX = ".index.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -110,8 +112,9 @@ def _weight_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
             if not os.path.isfile(file):
                 raise problem(file, name, "is in this shard, which is missing.")
         return _with_siblings(sorted(set(named.values()))), named
-    if path.is_dir() and (path / WEIGHTS).exists():
-        return [path / WEIGHTS], {}
+    for file in (path / f"{stem}.safetensors" for stem in STEMS):
+        if path.is_dir() and file.exists():
+            return [file], {}
     if not path.is_dir():
         return _all_shards(path), {}
     found = sorted(file for file in path.iterdir() if file.suffix in CONTAINERS)

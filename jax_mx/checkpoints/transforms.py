@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -67,9 +67,15 @@ def _largest_scale(members: Sequence[Tensor], format: Format) -> Callable[[], An
 
 
 def quantize_weights(
-    checkpoint: Checkpoint, chosen: Mapping[str, Choice], scale_rule: str | None
+    checkpoint: Checkpoint,
+    chosen: Mapping[str, Choice],
+    scale_rule: str | None,
+    unscaled: Collection[str] = (),
 ) -> Checkpoint:
-    """Fused projections share a tensor scale. `scale_rule` is for the formats that have it."""
+    """Fused projections share a tensor scale. `scale_rule` is for the formats that have it.
+
+    The `unscaled` weights get a tensor scale of 1.
+    """
     tensors, packed = checkpoint.tensors, {}
     groups = fused_groups({name: x.shape for name, x in tensors.items()})
     partners = {name: tuple(group) for group in groups for name in group}
@@ -77,6 +83,7 @@ def quantize_weights(
     is_known = any(scale_rule in SCALE_RULES[x.format.scale] for x in chosen.values())
     for name, (format, axis) in chosen.items():
         scale = scale_of(partners.get(name, (name,)), format) if format.has_tensor_scale else None
+        scale = (lambda: np.float32(1)) if scale and name in unscaled else scale
         rule = None if is_known and scale_rule not in SCALE_RULES[format.scale] else scale_rule
         x = values_of(tensors[name])
         packed[name] = _deferred(name, x, scale, format=format, axis=axis, scale_rule=rule)

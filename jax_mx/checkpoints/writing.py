@@ -56,7 +56,7 @@ def write(
     if plan.is_folder:
         stale, documents = shards.replaceable(folder), _documents(plan)
         is_misread = plan.is_model and plan.layout is native.LAYOUT and plan.checkpoint.packed
-        stem = shards.STEMS[bool(is_misread)]
+        stem = sources.STEMS[bool(is_misread)]
         files, index = shards.split(out, folder, stem, shard_bytes)
         documents |= {f"{stem}.safetensors{sources.INDEX}": index} if index else {}
     entry = list(documents if len(files) > 1 else files)[-1]

@@ -41,7 +41,7 @@ def write_and_report(
     summary = describe(
         file, layout=plan.layout.name if plan.checkpoint.undecoded is None else "dense"
     )
-    readers = programs.that_run(plan.checkpoint, plan.layout, plan.is_model)
+    readers = programs.that_run(plan.checkpoint, plan.layout, plan.stored, plan.is_model)
     if arguments.json:
         notes = {"passed_over": plan.passed_over, "undeclared": plan.undeclared}
         output.print_json(summary | facts | notes | readers)

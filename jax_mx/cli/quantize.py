@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 
-from jax_mx.checkpoints import transforms
+from jax_mx.checkpoints import llama_cpp, transforms
 from jax_mx.checkpoints.layouts import Layout
 from jax_mx.checkpoints.model import Checkpoint
 from jax_mx.cli import convert, options
@@ -40,7 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
         format = FORMATS[arguments.format]
         chosen = options.selected(source, arguments, format, rules=arguments.rule, layout=layout)
         facts.update(quantized=sorted(chosen.weights), left=chosen.left)
-        result = transforms.quantize_weights(source, chosen.weights, arguments.scale_rule)
+        is_gguf = layout.name == "gguf"
+        unscaled = llama_cpp.without_tensor_scale(source, chosen.weights) if is_gguf else ()
+        result = transforms.quantize_weights(source, chosen.weights, arguments.scale_rule, unscaled)
         return result if layout.any_axis else transforms.block_axis_last(result)
 
     plan = convert.planned(arguments, change)

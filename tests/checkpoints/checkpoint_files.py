@@ -1,6 +1,7 @@
 """Random packed arrays, and files made and read without the library."""
 
 import json
+import re
 
 import jax
 import ml_dtypes
@@ -63,6 +64,38 @@ def write_raw(path, tensors, metadata=None, *, quantization=None):
     if quantization is not None:
         path.with_name("config.json").write_text(json.dumps({"quantization_config": quantization}))
     return path
+
+
+def write_model(folder, tensors, metadata=None, **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    write_raw(folder / "model.safetensors", tensors, metadata)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def scheme_in(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def without_metadata(folder):
+    """The folder as another program sees it: by its config alone."""
+    tensors = jax.device_get(mx.load(folder, layout="dense"))
+    write_raw(folder / "model.safetensors", tensors)
+    return folder
+
+
+def is_listed(module, entries):
+    """As compressed-tensors matches a name."""
+    return any(re.match(x[3:], module) if x[:3] == "re:" else x == module for x in entries)
+
+
+def fp8(shape, tile, seed=0):
+    """E4M3 elements, a scale for each tile of the last two axes, and the values of both."""
+    data = (100 * normal(*shape, seed=seed)).clip(-448, 448).astype(E4M3)
+    grid = (*shape[:-2], -(-shape[-2] // tile[0]), -(-shape[-1] // tile[1]))
+    scales = np.exp(normal(*grid, seed=seed + 1)) / 1000
+    factors = scales.repeat(tile[0], -2).repeat(tile[1], -1)[..., : shape[-2], : shape[-1]]
+    return data, scales, data.astype(np.float32) * factors
 
 
 def read_raw(path):

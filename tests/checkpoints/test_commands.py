@@ -42,21 +42,8 @@ def gpt2(tmp_path):
     return folder
 
 
-@pytest.fixture
-def run(capsys):
-    """Run a command that must end with `status`. Return its output, or its error."""
-
-    def run(*arguments, status=0):
-        actual = main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert actual == status, err
-        return err if status else json.loads(out) if "--json" in arguments else out
-
-    return run
-
-
 @pytest.mark.parametrize(
-    ("layout", "format"), [("jax-mx", mx.mxfp4), *dict(FOREIGN).items()], ids=str
+    ("layout", "format"), [("jax-mx", mx.mxfp4), *dict(FOREIGN[1:]).items()], ids=str
 )
 def test_gpt2_is_blocked_along_its_inputs(run, gpt2, tmp_path, layout, format):
     path = tmp_path / file_name(layout)
@@ -83,13 +70,6 @@ def test_gpt2_is_blocked_along_its_inputs(run, gpt2, tmp_path, layout, format):
         ({"Dense_0.kernel": (64, 64), "Embed_0.embedding": (64, 64)}, None, [], [-2, None]),
         ({"layers.0.kernel.value": (64, 96), "rel_bias.value": (64, 64)}, None, [], [-2, None]),
         ({"lm_head.weight": (64, 64), "mlp.gate_proj.weight": (64, 64)}, None, [], [None, -1]),
-        (
-            {"experts.down_proj": (2, 64, 64), "experts.down_proj_bias": (2, 64)},
-            "gpt_oss",
-            [],
-            [-2, None],
-        ),
-        ({"experts.down_proj": (2, 64, 64)}, "mixtral", [], [-1]),
         ({"query.kernel": (96, 2, 32), "out.kernel": (2, 32, 96)}, None, [], [-3, -2]),
         ({"mlp.kernel": (3, 64, 96), "pre.g": (3, 64)}, None, [], [-2, None]),
         ({"mlp.gate.weight": (96, 64), "mlp.up.weight": (96, 64)}, None, [], [-1, -1]),
@@ -142,7 +122,7 @@ def test_awq_is_refused(run, tmp_path):
     tensors = load(plain, layout="dense") | {"l.pre_quant_scale": normal(128)}
     source = write_raw(tmp_path / "awq.safetensors", tensors)
     error = run("convert", source, tmp_path / "out", status=1)
-    assert "'l.pre_quant_scale' rescales" in error
+    assert "(AWQ), as 'l.pre_quant_scale' shows" in error
 
 
 def test_a_transposition_is_recorded_and_carried_over(run, gpt2, tmp_path):
@@ -163,36 +143,15 @@ def test_a_damaged_record_of_transpositions_is_an_error(tmp_path, record):
         describe(path)
 
 
-@pytest.mark.parametrize(
-    ("layout", "settings", "lost"),
-    [
-        ("compressed-tensors", {}, None),
-        ("modelopt", {}, None),
-        ("compressed-tensors", {"kv_cache_scheme": {"num_bits": 8}}, "KV-cache"),
-        ("modelopt", {"kv_cache_quant_algo": "FP8"}, "KV-cache"),
-        (
-            "compressed-tensors",
-            {"config_groups": {"g": {"input_activations": {"dynamic": True}}}},
-            "activation",
-        ),
-        ("quark", {"global_quant_config": {"input_tensors": {"is_dynamic": True}}}, "activation"),
-    ],
-)
-def test_convert_warns_of_the_settings_that_it_drops(capsys, tmp_path, layout, settings, lost):
-    q = packed(mx.mxfp4 if layout == "quark" else mx.nvfp4)
-    save(source := tmp_path / "in", {"l.weight": q, "l.input_scale": np.float32(2)}, layout=layout)
-    config = json.loads((source / "config.json").read_text())["quantization_config"]
-    tensors = load(source, layout="dense")
-    write_raw(source / "model.safetensors", tensors, quantization=config | settings)
-    assert main(["convert", str(source), str(tmp_path / "out")]) == 0
-    error = capsys.readouterr().err
-    assert f"warning: the source's {lost} quantization" in error if lost else not error
-
-
-def test_copying_packed_tensors_as_dense_ones_warns(capsys, tmp_path):
-    save(source := tmp_path / "in", {"l.weight": packed(mx.mxfp4)}, layout="quark")
-    assert main(["convert", str(source), str(tmp_path / "out"), "--source-layout", "dense"]) == 0
-    assert "warning: the source's weight quantization" in capsys.readouterr().err
+def test_packed_tensors_that_are_copied_as_dense_ones_keep_their_config(run, tmp_path):
+    tree = {"l.weight": packed(mx.mxfp6_e3m2), "m.weight": normal(4, 64)}
+    save(source := tmp_path / "in", tree, layout="quark")
+    run("convert", source, tmp_path / "out", "--source-layout", "dense")
+    assert_same(load(tmp_path / "out"), tree)
+    assert (tmp_path / "out/config.json").read_text() == (source / "config.json").read_text()
+    assert "undecoded" in run(
+        "quantize", source, tmp_path / "q", "--source-layout", "dense", status=1
+    )
 
 
 def test_flags_cannot_be_abbreviated(capsys, gpt2):

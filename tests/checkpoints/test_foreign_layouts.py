@@ -10,6 +10,7 @@ from checkpoint_files import (
     FOREIGN,
     assert_same,
     file_name,
+    is_listed,
     normal,
     packed,
     read_raw,
@@ -18,6 +19,7 @@ from checkpoint_files import (
 )
 
 import jax_mx as mx
+from jax_mx.array import plain
 from jax_mx.checkpoints import CheckpointError, describe, load, save
 
 SAFETENSORS = [case for case in FOREIGN if case[0] != "gguf"]
@@ -118,11 +120,18 @@ def test_activation_scales_follow_the_layouts_convention(tmp_path):
     assert list(loaded) == ["l.input_global_scale", "l.weight"]
     assert loaded["l.input_global_scale"].tolist() == [4]
     save(tmp_path / "b", loaded, layout="modelopt")
-    assert_same(load(tmp_path / "b"), tree)
+    back = load(tmp_path / "b")
+    assert back["l.weight"].input_scale.tolist() == [0.25] * 6
+    assert_same(back | {"l.weight": plain(back["l.weight"])}, tree)
     side = json.loads((tmp_path / "b" / "hf_quant_config.json").read_text())
     assert side["quantization"]["quant_algo"] == "NVFP4"
-    with pytest.raises(CheckpointError, match=r"'m\.weight' has no activation scale"):
-        save(tmp_path / "c", tree | {"m.weight": packed(mx.nvfp4)}, layout="modelopt")
+    save(tmp_path / "c", tree | {"m.weight": packed(mx.nvfp4)}, layout="modelopt")
+    side = json.loads((tmp_path / "c" / "hf_quant_config.json").read_text())
+    layers = side["quantization"]["quantized_layers"]
+    assert {name: x["quant_algo"] for name, x in layers.items()} == {
+        "l": "NVFP4",
+        "m": "W4A16_NVFP4",
+    }
 
 
 @pytest.mark.parametrize("layout", ["compressed-tensors", "quark"])
@@ -142,8 +151,8 @@ def test_a_folder_gets_a_config_and_keeps_its_other_keys(tmp_path):
     assert config == {"model_type": "llama"}
     assert quantization["quant_method"] == "compressed-tensors"
     assert quantization["format"] == "mxfp4-pack-quantized"
-    assert quantization["config_groups"]["group_0"]["targets"] == ["l"]
-    assert "head" in quantization["ignore"]
+    assert quantization["config_groups"]["group_0"]["targets"] == ["Linear"]
+    assert is_listed("head", quantization["ignore"]) and not is_listed("l", quantization["ignore"])
 
 
 def test_a_neighbours_config_does_not_decide(tmp_path):
@@ -290,13 +299,18 @@ def _compressed(**config):
     ("layout", "config", "cause"),
     [
         ("quark", {"quant_method": "awq"}, "quant_method 'awq'"),
-        ("quark", quark_config("int4"), "scheme that is not supported"),
-        ("quark", quark_config("fp4", ch_axis=0), "scheme that is not supported"),
+        ("quark", quark_config("int4"), "Quark scheme .* does not support"),
+        ("quark", quark_config("fp4", ch_axis=0), "Quark scheme .* does not support"),
         ("quark", quark_config("fp6_e2m3"), "mismatched shapes"),
         ("quark", quark_config("fp4") | {"algo_config": [{"r4": True}]}, "rotates activations"),
         (
             "compressed-tensors",
             _compressed(config_groups={"g": {"weights": {"num_bits": 4, "type": "int"}}}),
+            "weights of 4-bit 'int', which jax-mx does not support",
+        ),
+        (
+            "compressed-tensors",
+            _compressed(config_groups={"g": {"weights": {"num_bits": 8, "type": "float"}}}),
             "no group of the quantization_config",
         ),
         (

@@ -9,7 +9,7 @@ from harness import assert_same_bits
 
 import jax_mx as mx
 
-pytestmark = pytest.mark.torch
+pytestmark = pytest.mark.peers
 
 torch = pytest.importorskip("torch")
 mx_tensor = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")

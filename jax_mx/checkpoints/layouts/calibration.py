@@ -18,7 +18,7 @@ MULTIPLIER, DIVISOR = "input_scale", "input_global_scale"
 STATIC_FP8 = Activations(fp8_scales.FORMAT, "tensor", calibrated=True)
 STATIC_NVFP4 = Activations(nvfp4, calibrated=True)
 
-_KV_SCALE = re.compile(r"(.+)\.(?:([kv])_scale|([kv])_proj\.(?:\3|output)_scale)", re.DOTALL)
+_KV_SCALE = re.compile(r"(.+?)\.(?:([kv])_scale|([kv])_proj\.(?:\3|output)_scale)", re.DOTALL)
 _KEY_LAYERS = (".k_proj.weight", ".qkv_proj.weight", ".kv_a_proj_with_mqa.weight")
 
 
@@ -31,6 +31,12 @@ def stored_as(tensors: Mapping[str, Tensor], weight: str) -> str | None:
     """The tensor that holds the input scale of `weight`."""
     names = (name_of(weight, kind) for kind in (MULTIPLIER, DIVISOR, "activation_scale"))
     return next((name for name in names if isinstance(tensors.get(name), Lazy)), None)
+
+
+def names(checkpoint: Checkpoint) -> set[str | None]:
+    """Those of all the calibrated scales."""
+    cached = filter(_KV_SCALE.fullmatch, checkpoint.dense if checkpoint.kv_cache else ())
+    return {*cached, *(stored_as(checkpoint.tensors, weight) for weight in checkpoint.packed)}
 
 
 def input_scale(checkpoint: Checkpoint, weight: str) -> Lazy | None:
@@ -72,28 +78,38 @@ def settled(checkpoint: Checkpoint, guess: bool) -> dict[str, Activations | None
 def add_dense(checkpoint: Checkpoint, out: Stored, kv_scale: str, divides: bool = False) -> None:
     """Add the dense tensors, with the scales among them under the layout's names.
 
-    `kv_scale` is formatted with "k" or "v". With `divides`, NVFP4's input scales are inverted.
+    `kv_scale` is formatted with "k" or "v". `divides` is for compressed-tensors, which inverts
+    NVFP4's input scales, and gives a single scale one axis.
     """
-    dense = checkpoint.dense
+    dense, single = checkpoint.dense, (1,) if divides else ()
     for weight, q in checkpoint.packed.items():
         inverted = divides and q.format == nvfp4
         ours = name_of(weight, DIVISOR if inverted else MULTIPLIER)
-        if ours not in dense and (scale := input_scale(checkpoint, weight)):
+        if scale := input_scale(checkpoint, weight):
             theirs = str(stored_as(checkpoint.tensors, weight))
-            scale = base.reciprocal(out.where, theirs, scale) if inverted else scale
-            if math.prod(scale.shape) == 1:
-                scale = scale.reshape(1) if divides else scale.reshape()
-            dense[ours] = scale
-            del dense[theirs]
+            if theirs != ours:
+                scale = base.reciprocal(out.where, theirs, scale) if inverted else scale
+                dense[ours] = scale
+                del dense[theirs]
+            dense[ours] = _single(dense[ours], single)
     for name, tensor in dense.items():
         if checkpoint.kv_cache and (match := _KV_SCALE.fullmatch(name)):
-            name = f"{match[1]}.{kv_scale.format(match[2] or match[3])}"
+            name, tensor = (
+                f"{match[1]}.{kv_scale.format(match[2] or match[3])}",
+                _single(tensor, single),
+            )
         out.add(name, tensor)
 
 
-def add_unit_kv_scales(checkpoint: Checkpoint, out: Stored, kv_scale: str) -> None:
+def _single(scale: Lazy, shape: tuple[int, ...]) -> Lazy:
+    return scale.reshape(*shape) if math.prod(scale.shape) == 1 else scale
+
+
+def add_unit_kv_scales(
+    checkpoint: Checkpoint, out: Stored, kv_scale: str, shape: tuple[int, ...]
+) -> None:
     """ModelOpt leaves out scales of 1, for which other readers would use uninitialised memory."""
     for name in checkpoint.tensors:
         for part in "kv" if name.endswith(_KEY_LAYERS) else ():
             scale = f"{name.rsplit('.', 2)[0]}.{kv_scale.format(part)}"
-            out.tensors.setdefault(scale, constant(np.ones(1, np.float32), out.where))
+            out.tensors.setdefault(scale, constant(np.ones(shape, np.float32), out.where))

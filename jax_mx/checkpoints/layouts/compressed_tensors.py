@@ -18,9 +18,6 @@ from jax_mx.formats import E4M3, mxfp4, mxfp6_e2m3, mxfp8, nvfp4
 
 _NAME = "compressed-tensors"
 _KV_SCALE = "{}_scale"
-# Linear layers that a model may have under these names though its file has not: they are tied to
-# a table, or renamed by the loader.
-_UNSTORED = ("lm_head", "router", "embed_out", "output_projection", "proj_out", "decoder")
 EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
 
 
@@ -92,8 +89,7 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
         members[json.dumps(_add_weight(checkpoint, out, name, q))].append(linear.module(name))
     linear.check_fused(checkpoint, out)
     packed = {module for modules in members.values() for module in modules}
-    ends = {module.rpartition(".")[2] for module in packed}
-    dense = {*linear.unquantized_modules(checkpoint), *(x for x in _UNSTORED if x not in ends)}
+    dense = linear.dense_modules(checkpoint)
     # transformers decodes all experts by the first group that takes every Linear layer.
     order = sorted(
         members, key=lambda x: (not any(map(EXPERT.search, members[x])), -len(members[x]))
@@ -116,7 +112,7 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
     )
     if checkpoint.kv_cache and "quant_algo" not in checkpoint.kv_cache:
         if linear.kv_name(checkpoint.kv_cache) == "FP8":
-            calibration.add_unit_kv_scales(checkpoint, out, _KV_SCALE)
+            calibration.add_unit_kv_scales(checkpoint, out, _KV_SCALE, (1,))
         if linear.kv_name(checkpoint.kv_cache) != "NVFP4" or checkpoint.layout == _NAME:
             out.quantization["kv_cache_scheme"] = checkpoint.kv_cache
 

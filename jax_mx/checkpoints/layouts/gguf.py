@@ -38,6 +38,14 @@ def _scale_name(name: str) -> str:
     return name.removesuffix(".weight") + ".scale"
 
 
+def applies_scale(architecture: str, name: str) -> bool:
+    """Whether a tensor scale has an effect. llama.cpp silently skips it in most of its graphs."""
+    is_layer = re.fullmatch(r"blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down))\.weight", name)
+    return architecture == container.UNKNOWN or bool(
+        is_layer and architecture in ("llama", "qwen3")
+    )
+
+
 def _elements(records: np.ndarray, record: _Record) -> np.ndarray:
     """In a block of n bytes, ggml's byte j holds elements j and j + n. Ours holds 2j and 2j + 1."""
     records = records.reshape(-1, record.nbytes)
@@ -111,10 +119,16 @@ def _read(stored: Stored) -> Checkpoint:
             tensors.pop(_scale_name(name), None)
         tensors[name] = _read_packed(name, raw, _RECORDS[kind], tensor_scale)
     others = {name: kind for name, kind in stored.types.items() if kind not in _RECORDS}
-    return Checkpoint(tensors, records={x: (kind, stored.tensors[x]) for x, kind in others.items()})
+    used = stored.tensors.keys() - tensors
+    scaled = frozenset(name for name in stored.types if _scale_name(name) in used)
+    return Checkpoint(
+        tensors,
+        scaled_in_gguf=scaled,
+        records={x: (kind, stored.tensors[x]) for x, kind in others.items()},
+    )
 
 
-def _write_packed(out: Stored, name: str, q: MXArray) -> None:
+def _write_packed(out: Stored, name: str, q: MXArray, was_scaled: bool) -> None:
     data, scales = base.disassemble(out, _NAME, name, q, _TYPES)
     out.types[name] = _TYPES[q.format]
     record = _RECORDS[out.types[name]]
@@ -124,15 +138,24 @@ def _write_packed(out: Stored, name: str, q: MXArray) -> None:
         raise problem(out.where, name, cause + " long.")
     shape = (*scales.shape[:-1], scales.shape[-1] // record.blocks * record.nbytes)
     out.add(name, data.map(lambda x: _records(x, scales.read(), record).reshape(shape), shape))
-    if q.format.has_tensor_scale:
-        scale = base.gather(out, name, q)
+    if not q.format.has_tensor_scale:
+        return
+    scale, architecture = base.gather(out, name, q), container.architecture(out.gguf)
+    if was_scaled or applies_scale(architecture, name):
         out.add(_scale_name(name), scale if math.prod(scale.shape) > 1 else scale.reshape(1))
+    elif np.any(scale.read() != 1):
+        raise problem(
+            out.where,
+            name,
+            f"has a tensor scale, which llama.cpp may skip in a {architecture!r} model. Quantize "
+            "straight to the GGUF file with `jax-mx quantize`, or with tensor_scale=1.",
+        )
 
 
 def _write(checkpoint: Checkpoint, out: Stored) -> None:
     for name, tensor in checkpoint.tensors.items():
         if isinstance(tensor, MXArray):
-            _write_packed(out, name, tensor)
+            _write_packed(out, name, tensor, name in checkpoint.scaled_in_gguf)
         elif name in checkpoint.records:
             out.types[name], raw = checkpoint.records[name]
             out.add(name, raw)

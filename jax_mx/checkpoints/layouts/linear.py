@@ -18,6 +18,18 @@ from jax_mx.roles import is_expert_stack
 
 # Suffixes of `<module>.weight`. A layout that leaves one of them unread would decode wrongly.
 _PARTS = ("_packed", "_scale", "_scale_2", "_scale_inv", "_global_scale", "_zero_point", "_g_idx")
+# Linear layers that a model may have under these names though its file has not: they are tied to
+# a table, or renamed by the loader.
+_UNSTORED = (
+    "lm_head",
+    "router",
+    "embed_out",
+    "output_projection",
+    "proj_out",
+    "decoder",
+    "generator_lm_head",
+    "vocab_projector",
+)
 
 
 def is_weight(name: str) -> bool:
@@ -111,6 +123,12 @@ def unquantized_modules(checkpoint: Checkpoint) -> list[str]:
     if "lm_head.weight" not in checkpoint.tensors:
         names.append("lm_head.weight")
     return sorted(map(module, names))
+
+
+def dense_modules(checkpoint: Checkpoint) -> set[str]:
+    """`unquantized_modules`, and the ends of names that only the loaded model may have."""
+    ends = {module(name).rpartition(".")[2] for name in checkpoint.packed}
+    return {*unquantized_modules(checkpoint), *(x for x in _UNSTORED if x not in ends)}
 
 
 def float_scheme(format: Format) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def _read(stored: Stored) -> Checkpoint:
             raise problem(words.file, name, cause)
         shape = (*words.shape[:-1], 4 * words.shape[-1])
         data, unit = words.map(lambda x: x.view(np.uint8), shape, np.uint8), None
+        data = data.view(format.element.dtype) if format is mxfp8 else data
         if format.has_tensor_scale:
             unit = base.spread(name, base.unit_scale(words.file), shape[:-1])
         packed[name] = base.assemble(name, format, data, scales, unit)

@@ -1,4 +1,4 @@
-"""Regular expressions for a set of modules, which still match once a loader has renamed them.
+"""Patterns for a set of modules, which still match once a loader has renamed them.
 
 Loaders move modules under other parents, as in `language_model.model.layers` becoming
 `model.language_model.layers`. So a pattern holds only the end of a name that sets it apart.
@@ -43,3 +43,21 @@ def matching(chosen: Collection[str], others: Collection[str]) -> list[str]:
         words = next((words for words in _candidates(name) if words not in taken), None)
         found.append(name if words is None else _pattern(words))
     return sorted(set(found))
+
+
+def globs(chosen: Collection[str], others: Collection[str]) -> list[str]:
+    """The same for `fnmatch`: each name, and its shortest end that none of the others has."""
+
+    def ends(name: str) -> list[str]:
+        words = name.split(".")
+        return [".".join(words[i:]) for i in reversed(range(len(words))) if not words[i].isdigit()]
+
+    taken = {end for name in others for end in ends(name)}
+    found = set(
+        filter(None, (next((x for x in ends(name) if x not in taken), None) for name in chosen))
+    )
+    # `language_model.model.layers` becomes `model.language_model.layers`.
+    loose = {x for x in found if x.startswith("model.") and f"language_{x}" not in taken}
+    return sorted(
+        {*chosen, *found, *(f"*.{x}" for x in found), *(f"*.language_{x}" for x in loose)}
+    )

@@ -10,7 +10,7 @@ from typing import Any
 from jax_mx.array import Activations, MXArray
 from jax_mx.checkpoints.documents import entries, lookup
 from jax_mx.checkpoints.errors import problem, unsupported
-from jax_mx.checkpoints.layouts import base, calibration, fp8_scales, linear
+from jax_mx.checkpoints.layouts import base, calibration, fp8_scales, linear, module_patterns
 from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 from jax_mx.formats import (
     E4M3,
@@ -173,22 +173,26 @@ def _write(checkpoint: Checkpoint, out: Stored) -> None:
         key=lambda x: x[1],
         default=((mxfp4, None), 0),
     )[0]
-    layers = {name: _layer(*x) for name, x in schemes.items() if x != usual}
+    layers: dict[str, Any] = {}
+    for scheme in dict.fromkeys(x for x in schemes.values() if x != usual):
+        members = {name for name, x in schemes.items() if x == scheme}
+        layers |= dict.fromkeys(
+            module_patterns.globs(members, schemes.keys() - members), _layer(*scheme)
+        )
     # Quark takes the cache for the outputs of two layers, which must be quantized themselves.
     cached = [name for name in schemes if name.endswith((".k_proj", ".v_proj"))]
     patterns, cache = ["*k_proj", "*v_proj"], {}
     if cached and linear.kv_name(checkpoint.kv_cache) == "FP8":
-        calibration.add_unit_kv_scales(checkpoint, out, _KV_SCALE)
+        calibration.add_unit_kv_scales(checkpoint, out, _KV_SCALE, ())
         cache = dict.fromkeys(patterns, _layer(*usual, is_cached=True))
-        layers |= {
-            name: _layer(*schemes[name], is_cached=True) for name in cached if name in layers
-        }
+        own = {name: _layer(*schemes[name], is_cached=True) for name in cached if name in layers}
+        layers = own | {name: x for name, x in layers.items() if name not in own}
     out.quantization.update(
         global_quant_config=_layer(*usual),
         layer_quant_config=layers | cache,
         layer_type_quant_config={},
         kv_cache_quant_config=cache,
-        exclude=linear.unquantized_modules(checkpoint),
+        exclude=module_patterns.globs(linear.dense_modules(checkpoint), schemes),
         quant_mode="eager_mode",
         export={
             "weight_format": "real_quantized",

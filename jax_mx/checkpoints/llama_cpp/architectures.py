@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_mx.array import MXArray
 from jax_mx.checkpoints import configs
 from jax_mx.checkpoints.containers import gguf as container
 from jax_mx.checkpoints.errors import CheckpointError, problem, require
 from jax_mx.checkpoints.layouts import calibration
+from jax_mx.checkpoints.layouts.gguf import applies_scale
 from jax_mx.checkpoints.llama_cpp import vocabulary
 from jax_mx.checkpoints.model import Checkpoint, Lazy, Tensor, constant
 
@@ -46,7 +47,10 @@ def _llama3_divisors(config: dict[str, Any]) -> np.ndarray:
 def _describe(writer: Any, config: dict[str, Any]) -> None:
     gguf, rope, size = require("gguf"), _rope(config), _head_size(config)
     writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
+    # llama.cpp's models of these kinds have no window, so they are right only within it.
+    has_window = config.get("use_sliding_window", config["model_type"] == "mistral")
+    window = config.get("sliding_window") if has_window else None
+    writer.add_context_length(min(filter(None, (window, config["max_position_embeddings"]))))
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
@@ -63,12 +67,6 @@ def _describe(writer: Any, config: dict[str, Any]) -> None:
     if rope["type"] == "yarn":
         original = rope.get("original_max_position_embeddings")
         writer.add_rope_scaling_orig_ctx_len(original or config["max_position_embeddings"])
-    # llama.cpp's models of these kinds have no window, so they are right only within it.
-    if (window := config.get("sliding_window")) and config.get(
-        "use_sliding_window", config["model_type"] == "mistral"
-    ):
-        key = gguf.Keys.LLM.CONTEXT_LENGTH.format(arch=writer.arch)
-        writer.kv_data[0][key].value = min(window, config["max_position_embeddings"])
 
 
 def _check(config: dict[str, Any], where: object) -> str:
@@ -98,11 +96,15 @@ def _paired(x: Tensor, head_size: int) -> Tensor:
     return jax.tree.map(lambda leaf: leaf.map(rows), x)
 
 
-def _renamed(checkpoint: Checkpoint, architecture: str, where: object) -> dict[str, str]:
+def _name_map(architecture: str, layers: int) -> Any:
     gguf = require("gguf")
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(kind, layers)
+
+
+def _renamed(checkpoint: Checkpoint, architecture: str, where: object) -> dict[str, str]:
     layers = min(checkpoint.config["num_hidden_layers"], len(checkpoint.tensors))
-    known, names = gguf.get_tensor_name_map(kind, layers), {}
+    known, names = _name_map(architecture, layers), {}
     for name in checkpoint.tensors:
         if not name.endswith(("rotary_emb.inv_freq", "_scale")):
             names[name] = known.get_name(name, (".weight", ".bias"))
@@ -121,8 +123,6 @@ def _translated(checkpoint: Checkpoint, where: object) -> Checkpoint:
     names, tensors = _renamed(checkpoint, architecture, where), {}
     for name, new in names.items():
         x = checkpoint.tensors[name]
-        if isinstance(x, MXArray) and new == _TABLE and x.format.has_tensor_scale:
-            raise problem(where, name, "is a table, to which llama.cpp applies no tensor scale.")
         if architecture == "llama" and new.split(".")[-2] in ("attn_q", "attn_k"):
             x = _paired(x, _head_size(config))
         tensors[new] = x.astype(np.float32) if isinstance(x, Lazy) and len(x.shape) == 1 else x
@@ -146,6 +146,16 @@ def _translated(checkpoint: Checkpoint, where: object) -> Checkpoint:
         activations={names[name]: how for name, how in checkpoint.activations.items()},
         gguf=container.entries_of(fill, architecture),
     )
+
+
+def without_tensor_scale(checkpoint: Checkpoint, names: Collection[str]) -> set[str]:
+    """Those of a source's weights that need a tensor scale of 1 in a GGUF file."""
+    kind, renamed = configs.model_type(checkpoint.config), {name: name for name in names}
+    architecture = _ARCHITECTURES.get(kind or "") or container.architecture(checkpoint.gguf)
+    if kind in _ARCHITECTURES:
+        known = _name_map(architecture, len(checkpoint.tensors))
+        renamed = {name: known.get_name(name, (".weight",)) or name for name in names}
+    return {name for name in names if not applies_scale(architecture, renamed[name])}
 
 
 def translated(checkpoint: Checkpoint, where: object) -> Checkpoint:

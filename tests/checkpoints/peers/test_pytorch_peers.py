@@ -1,7 +1,5 @@
-"""Each layout against its own reader and writer. For PyTorch, see docs/checkpoints.md."""
+"""Each layout against its own reader and writer. For PyTorch, see docs/layouts.md."""
 
-import importlib
-import importlib.util
 import json
 
 import numpy as np
@@ -9,9 +7,10 @@ import pytest
 
 import jax_mx as mx
 from jax_mx.checkpoints import load, save
-from jax_mx.cli import main
 
-pytestmark = pytest.mark.torch
+from .programs import peer
+
+pytestmark = pytest.mark.peers
 
 # Each scheme of compressed-tensors, and the relative error of its decoder, which works in bf16.
 SCHEMES = {
@@ -21,14 +20,6 @@ SCHEMES = {
     "NVFP4A16": (mx.nvfp4, 2**-7),
 }
 QUARK = {"fp4": mx.mxfp4, "fp6_e2m3": mx.mxfp6_e2m3, "fp6_e3m2": mx.mxfp6_e3m2}
-
-
-def peer(module):
-    """Skip where the package is absent. One that is installed but broken fails."""
-    for package in ("torch", module.partition(".")[0]):
-        if importlib.util.find_spec(package) is None:
-            pytest.skip(f"needs the package {package}; see docs/checkpoints.md")
-    return importlib.import_module(module)
 
 
 @pytest.fixture
@@ -199,37 +190,60 @@ def test_we_read_what_quark_packs(torch, files, path, dtype):
     assert_decodes_to(load(path)["l.weight"], expected)
 
 
-def _tiny_model(torch, kind):
-    transformers = peer("transformers")
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 32}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
-    if kind == "gpt_oss":
-        sizes |= {"num_local_experts": 2, "num_experts_per_tok": 1}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+@pytest.mark.parametrize("swizzled", [False, True])
+def test_we_read_what_torchao_saves(torch, files, path, swizzled):
+    tensors, nvfp4 = (peer(f"torchao.prototype.mx_formats.{x}_tensor") for x in ("mx", "nvfp4"))
+    quantization, w = peer("torchao.quantization"), torch.tensor(weight(256, 384))
+    elements = [
+        torch.float4_e2m1fn_x2,
+        torch.float8_e4m3fn,
+        torch.float8_e5m2,
+        "fp6_e2m3",
+        "fp6_e3m2",
+    ]
+    theirs = [
+        tensors.MXTensor.to_mx(w[:130, :160].contiguous(), x, 32, is_swizzled_scales=swizzled)
+        for x in elements
+    ]
+    for scale in (None, torch.tensor(2.0**-6)):
+        theirs.append(
+            nvfp4.NVFP4Tensor.to_nvfp4(w, per_tensor_scale=scale, is_swizzled_scales=swizzled)
+        )
+    for granularity in (
+        quantization.PerTensor(),
+        quantization.PerRow(),
+        quantization.PerBlock([128, 128]),
+    ):
+        theirs.append(quantization.Float8Tensor.from_hp(w, granularity=granularity))
+    state = {f"l{i}.weight": x for i, x in enumerate(theirs)}
+    flat, metadata = peer(
+        "torchao.prototype.safetensors.safetensors_support"
+    ).flatten_tensor_state_dict(state)
+    files.save_file(flat, path, metadata)
+    loaded = load(path)
+    assert loaded.keys() == state.keys()
+    for name, x in state.items():
+        assert_decodes_to(loaded[name], x.dequantize(torch.float32))
 
 
-@pytest.mark.parametrize(
-    ("kind", "package", "options"),
-    [
-        ("llama", "compressed_tensors", ["--layout", "compressed-tensors"]),
-        ("llama", "quark", ["--layout", "quark"]),
-        ("gpt_oss", "transformers", ["--layout", "gpt-oss", "--include", "*experts.*_proj"]),
-    ],
-)
-def test_transformers_runs_a_folder_that_we_quantized(torch, tmp_path, kind, package, options):
-    peer(package)
-    reference, folder = _tiny_model(torch, kind), tmp_path / "quantized"
-    reference.save_pretrained(tmp_path / "dense")
-    assert main(["quantize", str(tmp_path / "dense"), str(folder), *options]) == 0
-    tokens = torch.arange(8)[None]
-    unquantized = reference(tokens).logits
-    for name, q in load(folder).items():
-        if isinstance(q, mx.MXArray):
-            dense = np.array(mx.dequantize(q.mT if kind == "gpt_oss" else q))
-            reference.get_parameter(name).data = torch.tensor(dense).bfloat16()
-    model = peer("transformers").AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    logits = model(tokens).logits
-    torch.testing.assert_close(logits, reference(tokens).logits, rtol=0, atol=0)
-    assert not torch.equal(logits, unquantized)
+@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
+def test_we_read_what_mlx_saves(torch, path, mode):
+    mlx = peer("mlx.core")
+    words, scales = mlx.quantize(mlx.array(weight(8, 128)), mode=mode)
+    mlx.save_safetensors(str(path), {"l.weight": words, "l.scales": scales})
+    decoded = mlx.dequantize(words, scales, mode=mode).astype(mlx.float32)
+    assert_decodes_to(load(path)["l.weight"], torch.tensor(np.array(decoded)))
+
+
+@pytest.mark.parametrize("kind", ["MXFP8", "MXFP4"])
+def test_we_read_modelopts_mx_formats(torch, files, path, kind):
+    tensors, w = peer("modelopt.torch.quantization.qtensor"), torch.tensor(weight(8, 128))
+    sizes = {} if kind == "MXFP8" else {"block_size": 32}
+    theirs, scale = getattr(tensors, f"{kind}QTensor").quantize(w, **sizes)
+    stored = {"l.weight": theirs._quantized_data.clone(), "l.weight_scale": scale.reshape(8, 4)}
+    files.save_file(stored, path)
+    path.with_name("hf_quant_config.json").write_text(
+        json.dumps({"quantization": {"quant_algo": kind}})
+    )
+    decoded = theirs.dequantize(torch.float32, scale=scale, block_sizes={-1: 32})
+    assert_decodes_to(load(path)["l.weight"], decoded)
