@@ -24,7 +24,7 @@ from jax_mx.backend import ROCM_ARCHS, current_backend
 from jax_mx.cli.check_cases import Case, cases
 from jax_mx.lowering_rules.dispatch import Declined
 from jax_mx.lowering_rules.explain import Explanation, explain, outcome_of
-from jax_mx.lowering_rules.rocm import compiler, rules
+from jax_mx.lowering_rules.rocm import compiler, selection
 
 # Of the largest result. Summing in f32 costs about 1e-6, and one misplaced element about 1e-2.
 PRODUCT_TOLERANCE = 1e-4
@@ -77,7 +77,7 @@ def _environment() -> dict[str, str]:
         "packages": ", ".join(_installed(_PACKAGES)),
         "device": f"{device.device_kind} ({device.platform}), 1 of {jax.local_device_count()}",
     }
-    if architectures := rules.device_architectures():
+    if architectures := selection.device_architectures():
         facts["architecture"] = ", ".join(sorted(architectures))
         try:
             facts["linker"] = str(compiler.find_linker())
@@ -124,7 +124,7 @@ def _difference(case: Case, arguments: tuple[Any, ...]) -> str | None:
 
 def _usual_backend() -> AbstractContextManager[None]:
     """The "auto" backend, with this machine's AMD GPU opted in."""
-    own = next((name for name in ROCM_ARCHS if rules.device_architectures() == {name}), None)
+    own = next((name for name in ROCM_ARCHS if selection.device_architectures() == {name}), None)
     return mx.use_backend("auto", rocm_arch=current_backend().rocm_arch or own)
 
 

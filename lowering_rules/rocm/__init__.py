@@ -4,7 +4,7 @@ from jax_mx.backend import register_rocm_archs
 from jax_mx.lowering_rules.dispatch import Candidate, Kernel
 from jax_mx.lowering_rules.matrices import on_matrices
 from jax_mx.lowering_rules.portable import scales
-from jax_mx.lowering_rules.rocm import rules
+from jax_mx.lowering_rules.rocm import conversion_rules, product_rules
 from jax_mx.lowering_rules.rocm.targets import TARGETS
 from jax_mx.primitives.dequantize import dequantize_p
 from jax_mx.primitives.quantize import fake_quantize_p, quantize_p
@@ -22,13 +22,13 @@ REDUCTIONS = Candidate(
 )
 KERNELS = Candidate(
     {
-        saturating_cast_p: rules.saturating_cast,
-        scaling_truncf_p: rules.scaling_truncf,
-        scaling_extf_p: rules.scaling_extf,
-        quantize_p: rules.quantize,
-        fake_quantize_p: rules.fake_quantize,
-        dequantize_p: rules.dequantize,
-        product_p: on_matrices(rules.product),
+        saturating_cast_p: conversion_rules.saturating_cast,
+        scaling_truncf_p: conversion_rules.scaling_truncf,
+        scaling_extf_p: conversion_rules.scaling_extf,
+        quantize_p: conversion_rules.quantize,
+        fake_quantize_p: conversion_rules.fake_quantize,
+        dequantize_p: conversion_rules.dequantize,
+        product_p: on_matrices(product_rules.product),
     },
     opaque=True,
 )

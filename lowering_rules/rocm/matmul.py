@@ -26,12 +26,10 @@ def _side(x: Matrices) -> Side:
     return side
 
 
-def plan_product(
-    target: Target, a: Matrices, b: Matrices, *, allow_unsure: bool
-) -> tuple[Program, bool]:
+def plan_product(target: Target, a: Matrices, b: Matrices) -> tuple[Program, bool]:
     """The kernel, and whether it takes its operands swapped."""
     left, right = _side(a), _side(b)
-    plan = choose_plan(target, left, right, allow_unsure=allow_unsure)
+    plan = choose_plan(target, left, right)
     if plan.is_packed or min(left.rows, right.rows) > MAX_ROWS:
         return tiled_matmul(target, left, right, plan), False
     if left.rows <= MAX_ROWS:

@@ -46,7 +46,7 @@ class Plan:
         return mlir_type(side.element) if self.is_packed else BF16
 
 
-def choose_plan(target: Target, a: Side, b: Side, *, allow_unsure: bool) -> Plan:
+def choose_plan(target: Target, a: Side, b: Side) -> Plan:
     """The first packed instruction that is legal for both sides, or else the bf16 one."""
     formats = [side.format for side in (a, b) if side.format]
     if len(formats) < 2 or not all(target.is_native(format.element) for format in formats):
@@ -60,8 +60,7 @@ def choose_plan(target: Target, a: Side, b: Side, *, allow_unsure: bool) -> Plan
     block_size = min(UNIT, *(format.block_size for format in formats))
     for instruction in target.packed:
         if (
-            (allow_unsure or not instruction.unsure)
-            and block_size in instruction.block_sizes
+            block_size in instruction.block_sizes
             and all(format.scale in instruction.scales for format in formats)
             and all(format.element.bits in instruction.runs for format in formats)
         ):

@@ -35,8 +35,6 @@ class Instruction:
     rows: int = EDGE
     block_sizes: tuple[int, ...] = ()
     scales: tuple[str, ...] = ()
-    # Public sources disagree on its layout, so only the "kernel" backend picks it.
-    unsure: bool = False
 
     @property
     def shape(self) -> str:
@@ -60,8 +58,6 @@ class Target:
     # Instructions that take packed elements, the preferred one first.
     packed: tuple[Instruction, ...]
     features: str = ""
-    # Its description comes from an emulator and a compiler, so it is used only on request.
-    unsure: bool = False
 
     @property
     def groups(self) -> int:
@@ -112,12 +108,11 @@ TARGETS: dict[str, Target] = {
             conversions=Conversions.SCALED_PACKS,
             bf16=Instruction("wmma", 32, {16: 8}),
             packed=(
-                Instruction("scaled_wmma", 128, {4: 32}, 32, (32, 16), ("e8m0", "e4m3"), True),
+                Instruction("scaled_wmma", 128, {4: 32}, 32, (32, 16), ("e8m0", "e4m3")),
                 Instruction("scaled_wmma", 128, _SCALED_RUNS, EDGE, (32, 16), ("e8m0", "e4m3")),
             ),
             # With 16-bit registers, LLVM 24 cannot assemble some of its own fp8 conversions.
             features="-real-true16",
-            unsure=True,
         ),
     )
 }

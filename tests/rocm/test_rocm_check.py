@@ -10,7 +10,7 @@ import jax_mx as mx
 from jax_mx import cli
 from jax_mx.backend import current_backend
 from jax_mx.cli import check, check_cases
-from jax_mx.lowering_rules.rocm import rules, targets
+from jax_mx.lowering_rules.rocm import selection, targets
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def check_on(gpu, monkeypatch, capsys):
         def execute(function, *args):
             return gpu.compile(arch, function, *args, backend=current_backend().name)(*args)
 
-        monkeypatch.setattr(rules, "device_architectures", lambda: {arch})
+        monkeypatch.setattr(selection, "device_architectures", lambda: {arch})
         monkeypatch.setattr(check, "explain", functools.partial(check.explain, platform="rocm"))
         monkeypatch.setattr(check, "_runs_on_rocm", lambda: True)
         monkeypatch.setattr(check, "_execute", execute)

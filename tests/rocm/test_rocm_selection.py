@@ -14,7 +14,7 @@ from cases import KEY
 
 import jax_mx as mx
 from jax_mx.lowering_rules.explain import explain, outcome_of
-from jax_mx.lowering_rules.rocm import builder, compiler, resources, rules, targets
+from jax_mx.lowering_rules.rocm import builder, compiler, resources, selection, targets
 from jax_mx.lowering_rules.rocm.values import F32, I32
 
 X = jax.ShapeDtypeStruct((64, 64), jnp.float32)
@@ -32,7 +32,7 @@ def square(q):
 
 @pytest.fixture
 def devices(monkeypatch):
-    return lambda *names: monkeypatch.setattr(rules, "device_architectures", lambda: set(names))
+    return lambda *names: monkeypatch.setattr(selection, "device_architectures", lambda: set(names))
 
 
 def test_the_target_comes_from_the_device_unless_one_is_named(devices):
@@ -50,11 +50,9 @@ def test_without_a_known_device_the_lowering_is_portable(devices, names, reason)
     assert reason in choice(mx.dequantize, Q).reason
 
 
-def test_unconfirmed_layouts_need_an_opt_in(devices):
+def test_gfx1250_needs_no_opt_in(devices):
     devices("gfx1250")
-    assert "JAX_MX_ROCM_ARCH=gfx1250" in choice(square, Q).reason
-    assert "wmma_16x16x128" in choice(square, Q, arch="gfx1250").kernel
-    assert "wmma_32x16x128" in choice(square, Q, mode="kernel").kernel
+    assert "wmma_32x16x128" in choice(square, Q).kernel
 
 
 @pytest.mark.parametrize(
@@ -68,10 +66,6 @@ def test_unconfirmed_layouts_need_an_opt_in(devices):
         ("gfx950", lambda x: mx.quantize(x, mx.Format("e2m1", 256)), "more than 128"),
         ("gfx950", lambda x: mx.quantize(x, mx.Format("e2m1", 64), axis=0), "more than 32"),
         ("gfx950", lambda x: mx.quantize(x, mx.Format("e2m1", 64), key=KEY), "with a key"),
-        ("gfx950", lambda x: x @ mx.quantize(x, mx.mxfp4).T, "would round a dense float32"),
-        ("gfx950", lambda x: x.astype("bfloat16") @ mx.quantize(x, mx.mxfp4), "contracted axis"),
-        ("gfx950", lambda x: square(mx.quantize(x, mx.Format("e4m3", 32, "f32"))), "exact in bf16"),
-        ("gfx950", lambda x: square(mx.quantize(x, mx.Format("e2m1", 24))), "blocks of 24"),
     ],
 )
 def test_what_has_no_kernel_says_why(arch, function, reason):

@@ -206,10 +206,13 @@ uint8_t* model_access(uint64_t pointer, uint64_t size, uint64_t alignment, int i
 // The number to pass to model_call, or -1.
 int model_intrinsic(const char* name, const char* target) {
   const std::lock_guard<std::mutex> lock(mutex);
-  Intrinsic found = FindIntrinsic(name, target);
-  if (!found.per_lane && !found.per_wave) return -1;
-  intrinsics.push_back(std::move(found));
-  return intrinsics.size() - 1;
+  for (auto find : {FindConversion, FindMatrix}) {
+    Intrinsic found = find(name, target);
+    if (!found.per_lane && !found.per_wave) continue;
+    intrinsics.push_back(std::move(found));
+    return intrinsics.size() - 1;
+  }
+  return -1;
 }
 
 }  // extern "C"

@@ -34,7 +34,8 @@ struct Intrinsic {
 };
 
 // The meaning of `llvm.amdgcn.<name>` on `target`. Empty if the target has no such instruction.
-Intrinsic FindIntrinsic(const std::string& name, const std::string& target);
+Intrinsic FindConversion(const std::string& name, const std::string& target);
+Intrinsic FindMatrix(const std::string& name, const std::string& target);
 
 // Stops the running kernel.
 [[noreturn]] void Fault(const std::string& message);

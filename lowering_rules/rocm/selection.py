@@ -1,0 +1,76 @@
+"""What every primitive's selector does: pick a target, build and compile a kernel, and call it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_mx.backend import Backend
+from jax_mx.lowering_rules.dispatch import Declined, Kernel, Selector
+from jax_mx.lowering_rules.rocm import compiler, launch, resources
+from jax_mx.lowering_rules.rocm.builder import Program, Unsupported
+from jax_mx.lowering_rules.rocm.compiler import Binary, CompilerError
+from jax_mx.lowering_rules.rocm.targets import TARGETS, Target
+
+# A program, and a function of the call that launches it and of the primitive's operands.
+Prepared = tuple[Program, Callable[..., Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RocmKernel(Kernel):
+    binary: Binary
+
+
+def device_architectures() -> set[str]:
+    """The gfx names of this process's AMD GPUs."""
+    try:
+        devices = jax.local_devices(backend="rocm")
+    except RuntimeError:
+        return set()
+    return {str(device.compute_capability).partition(":")[0] for device in devices}
+
+
+def choose_target(backend: Backend) -> Target:
+    if backend.rocm_arch:
+        return TARGETS[backend.rocm_arch]
+    names = sorted(device_architectures())
+    if len(names) != 1:
+        problem = f"the GPUs differ ({', '.join(names)})" if names else "there is no AMD GPU here"
+        raise Unsupported(f"{problem} and JAX_MX_ROCM_ARCH names no target")
+    if (target := TARGETS.get(names[0])) is None:
+        raise Unsupported(f"{names[0]} has no kernels; {', '.join(TARGETS)} do")
+    return target
+
+
+def selector(prepare: Callable[..., Prepared]) -> Selector:
+    @functools.wraps(prepare)
+    def select(*operands: Any, **params: Any) -> Kernel | Declined:
+        avals = jax.tree.leaves(operands)
+        try:
+            target = choose_target(params["backend"])
+            if "float64" in map(str, [params.get("dtype"), *(x.dtype for x in avals)]):
+                raise Unsupported("the ROCm kernels do not compute in float64")
+            if not all(isinstance(size, int) for x in avals for size in x.shape):
+                raise Unsupported("a shape is symbolic")
+            program, run = prepare(target, *operands, **params)
+        except Unsupported as reason:
+            return Declined(str(reason))
+        try:
+            launch.register_handler()
+        except OSError as error:
+            return Declined(f"the ROCm launcher did not load ({error})", warn=True)
+        try:
+            binary = compiler.compile_program(program)
+        except CompilerError as error:
+            return Declined(str(error), warn=True)
+        if resources.resources(binary).scratch_bytes:
+            return Declined(f"{program.name} would spill registers to scratch memory")
+        call = functools.partial(launch.launch, binary)
+        name = f"{target.name} {program.name}"
+        return RocmKernel(name, lambda *operands, **_: run(call, *operands), binary)
+
+    return select
