@@ -56,12 +56,25 @@ size_t ElfSize(const char* header) {
   return offset + 64 * count;
 }
 
+uint64_t ElementBytes(XLA_FFI_DataType type) {
+  switch (type) {
+    case XLA_FFI_DataType_F32:
+    case XLA_FFI_DataType_S32:
+    case XLA_FFI_DataType_U32:
+      return 4;
+    case XLA_FFI_DataType_F16:
+    case XLA_FFI_DataType_BF16:
+    case XLA_FFI_DataType_S16:
+    case XLA_FFI_DataType_U16:
+      return 2;
+    default:
+      return 1;
+  }
+}
+
 void Allocate(void* argument, bool is_result) {
   const auto* buffer = static_cast<XLA_FFI_Buffer*>(argument);
-  const auto type = buffer->dtype;
-  uint64_t size = type == XLA_FFI_DataType_F32 || type == XLA_FFI_DataType_U32    ? 4
-                  : type == XLA_FFI_DataType_F16 || type == XLA_FFI_DataType_BF16 ? 2
-                                                                                  : 1;
+  uint64_t size = ElementBytes(buffer->dtype);
   for (int64_t i = 0; i < buffer->rank; ++i) size *= buffer->dims[i];
   if (is_result) std::memset(buffer->data, 0x5A, size);  // So that a missing store shows.
   allocations.push_back({static_cast<uint8_t*>(buffer->data), size, is_result});

@@ -1,0 +1,119 @@
+"""What happens when the compiler is missing, fails or is asked twice."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_mx as mx
+from jax_mx.lowering_rules.explain import explain, outcome_of
+from jax_mx.lowering_rules.rocm import builder, compiler, targets
+from jax_mx.lowering_rules.rocm.values import F32, I32
+
+X = jax.ShapeDtypeStruct((64, 64), jnp.float32)
+Q = jax.eval_shape(lambda x: mx.quantize(x, mx.mxfp4), X)
+
+
+def choice(function, *args, mode="auto", arch=None):
+    with mx.use_backend(mode, rocm_arch=arch):
+        return explain(function, *args, platform="rocm")[-1]
+
+
+@pytest.fixture
+def fresh_compiler(monkeypatch):
+    """No running compiler, and an empty cache."""
+    monkeypatch.setattr(compiler, "_translate", functools.cache(compiler._translate.__wrapped__))
+    monkeypatch.setattr(compiler, "_worker", None)
+    x = jax.ShapeDtypeStruct((7, 7, 96), jnp.float16)
+    return lambda: choice(mx.fake_quantize, x, mx.mxfp4, arch="gfx950")
+
+
+@pytest.mark.parametrize(("version", "found"), [(None, "not installed"), ("0.4.0", "0.4.0")])
+def test_without_the_extra_the_lowering_is_portable_and_warns(
+    fresh_compiler, monkeypatch, version, found
+):
+    def installed(name):
+        if version is None:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return version
+
+    monkeypatch.setattr(importlib.metadata, "version", installed)
+    with pytest.warns(RuntimeWarning, match=rf"{found}.*jax-mx\[rocm\]"):
+        assert fresh_compiler().kernel is None
+
+
+def test_a_compiler_that_hangs_is_stopped(fresh_compiler, monkeypatch):
+    monkeypatch.setattr(compiler, "TIMEOUT_SECONDS", 0.001)
+    with pytest.warns(RuntimeWarning, match="did not finish"):
+        assert fresh_compiler().kernel is None
+    assert compiler._worker.process.poll() is not None
+
+
+def test_a_failed_compilation_is_not_repeated(fresh_compiler, monkeypatch):
+    monkeypatch.setattr(compiler, "TIMEOUT_SECONDS", 0.001)
+    workers = []
+    for _ in range(2):
+        with pytest.raises(compiler.CompilerError, match="did not finish"):
+            compiler.compile_program(widening_program("gfx950"))
+        workers.append(compiler._worker)
+    assert workers[0] is workers[1]
+
+
+def test_a_compiler_that_cannot_start_is_tried_again(fresh_compiler, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "executable", str(tmp_path / "absent"))
+        patch.setattr(compiler.tempfile, "tempdir", str(tmp_path))
+        with pytest.raises(compiler.CompilerError, match=r"could not be started.*absent"):
+            compiler.compile_program(widening_program("gfx950"))
+    assert not list(tmp_path.iterdir())
+    assert compiler.compile_program(widening_program("gfx950")).image.startswith(b"\x7fELF")
+
+
+def test_the_linker_is_rocms_own_or_else_from_path(tmp_path, monkeypatch):
+    paths = [
+        tmp_path / name for name in ("rocm/llvm/bin/ld.lld", "ld.lld", "ld.lld-22", "ld.lld-9")
+    ]
+    paths[0].parent.mkdir(parents=True)
+    for path in paths:
+        path.touch(0o755)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert compiler.find_linker() == paths[0]
+    if os.path.exists("/opt/rocm"):  # It would come before PATH.
+        return
+    for path in paths:
+        assert compiler.find_linker() == path
+        path.unlink()
+    with pytest.raises(compiler.CompilerError, match="set ROCM_PATH"):
+        compiler.find_linker()
+
+
+def widening_program(arch):
+    kernel = builder.Builder("widen", targets.TARGETS[arch], 1, 64)
+    buffer, offset = kernel.buffer(64 * 128), kernel.thread * 128
+    operands = buffer.load(offset, I32[6]), buffer.load(offset + 24, F32)
+    buffer.store(offset, builder.intrinsic("amdgcn.cvt.scalef32.pk32.f32.fp6", F32[32], *operands))
+    return kernel.finish()
+
+
+def test_a_compiler_crash_is_an_exception_and_the_next_kernel_compiles():
+    """LLVM aborts on an instruction that the target lacks."""
+    with pytest.raises(compiler.CompilerError, match=r"(?s)died with status.*scalef32"):
+        compiler.compile_program(widening_program("gfx942"))
+    with pytest.raises(compiler.CompilerError, match="refused widen for gfx950"):
+        compiler.compile_program(dataclasses.replace(widening_program("gfx950"), source="nonsense"))
+    assert compiler.compile_program(widening_program("gfx950")).image.startswith(b"\x7fELF")
+
+
+def test_kernels_are_cached_and_dumped(tmp_path, monkeypatch):
+    first = outcome_of(choice(mx.dequantize, Q, arch="gfx950")).binary
+    monkeypatch.setenv("JAX_MX_DUMP_DIR", str(tmp_path / "new"))
+    assert outcome_of(choice(mx.dequantize, Q, arch="gfx950")).binary.image is first.image
+    dumped = {path.suffix: path.read_bytes() for path in (tmp_path / "new").iterdir()}
+    assert dumped == {".mlir": first.program.source.encode(), ".hsaco": first.image}
+    assert b"gpu.module" in dumped[".mlir"] and b"arith.scaling_extf" in dumped[".mlir"]
