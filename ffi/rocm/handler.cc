@@ -1,5 +1,10 @@
 // The one XLA FFI handler for ROCm: it checks the buffers, and launches the kernel that the call
 // carries in its attributes.
+//
+// XLA may run the execute stage once, on a stream that is capturing a HIP graph, and then replay
+// the graph. So that stage does nothing but one launch, which the attributes and the buffers'
+// addresses determine. Loading a module allocates and copies on the device, which HIP does not
+// promise to allow during a capture. It belongs to the initialize stage, which XLA runs first.
 
 #include <string>
 #include <utility>
@@ -13,12 +18,20 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Error Handle(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  std::string_view image, std::string_view digest, std::string_view name,
-                  uint32_t workgroups, uint32_t threads, ffi::Span<const int64_t> sizes) {
-  const auto about = [name](const std::string& problem) {
-    return "jax_mx kernel " + std::string(name) + ": " + problem;
-  };
+std::string About(std::string_view name, const std::string& problem) {
+  return "jax_mx kernel " + std::string(name) + ": " + problem;
+}
+
+ffi::Error Initialize(void*, ffi::RemainingArgs, ffi::RemainingRets, std::string_view image,
+                      std::string_view digest, std::string_view name, uint32_t workgroups,
+                      uint32_t threads, ffi::Span<const int64_t>) {
+  const Failure failure = Preload({image, digest, name, workgroups, threads});
+  return failure ? ffi::Error::Internal(About(name, *failure)) : ffi::Error::Success();
+}
+
+ffi::Error Execute(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   std::string_view image, std::string_view digest, std::string_view name,
+                   uint32_t workgroups, uint32_t threads, ffi::Span<const int64_t> sizes) {
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) {
     auto buffer = operands.get<ffi::AnyBuffer>(i);
@@ -33,41 +46,50 @@ ffi::Error Handle(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets 
 
   // Shapes are compiled into the kernel, which would run past the end of a smaller buffer.
   if (buffers.size() != sizes.size()) {
-    return ffi::Error::InvalidArgument(about("expected " + std::to_string(sizes.size()) +
-                                             " buffers, got " + std::to_string(buffers.size())));
+    return ffi::Error::InvalidArgument(About(name, "expected " + std::to_string(sizes.size()) +
+                                                       " buffers, got " +
+                                                       std::to_string(buffers.size())));
   }
   std::vector<void*> pointers;
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (buffers[i].size_bytes() != static_cast<size_t>(sizes[i])) {
-      return ffi::Error::InvalidArgument(about("buffer " + std::to_string(i) + " must have " +
-                                               std::to_string(sizes[i]) + " bytes, got " +
-                                               std::to_string(buffers[i].size_bytes())));
+      return ffi::Error::InvalidArgument(About(name, "buffer " + std::to_string(i) + " must have " +
+                                                         std::to_string(sizes[i]) + " bytes, got " +
+                                                         std::to_string(buffers[i].size_bytes())));
     }
     pointers.push_back(buffers[i].untyped_data());
   }
 
   const Kernel kernel{image, digest, name, workgroups, threads};
   const Failure failure = Launch(kernel, stream, std::move(pointers));
-  return failure ? ffi::Error::Internal(about(*failure)) : ffi::Error::Success();
+  return failure ? ffi::Error::Internal(About(name, *failure)) : ffi::Error::Success();
+}
+
+template <ffi::ExecutionStage stage, typename Function>
+XLA_FFI_Error* Call(Function function, XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind<stage>()
+                             .template Ctx<ffi::PlatformStream<void*>>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .template Attr<std::string_view>("image")
+                             .template Attr<std::string_view>("digest")
+                             .template Attr<std::string_view>("kernel")
+                             .template Attr<uint32_t>("workgroups")
+                             .template Attr<uint32_t>("threads")
+                             .template Attr<ffi::Span<const int64_t>>("sizes")
+                             .To(function, {ffi::Traits::kCmdBufferCompatible})
+                             .release();
+  return handler->Call(frame);
 }
 
 }  // namespace
 }  // namespace jax_mx::rocm
 
+// Registered for both stages.
 extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* JaxMxRocmLaunch(
     XLA_FFI_CallFrame* frame) {
-  namespace ffi = xla::ffi;
-  static auto* handler = ffi::Ffi::Bind()
-                             .Ctx<ffi::PlatformStream<void*>>()
-                             .RemainingArgs()
-                             .RemainingRets()
-                             .Attr<std::string_view>("image")
-                             .Attr<std::string_view>("digest")
-                             .Attr<std::string_view>("kernel")
-                             .Attr<uint32_t>("workgroups")
-                             .Attr<uint32_t>("threads")
-                             .Attr<ffi::Span<const int64_t>>("sizes")
-                             .To(jax_mx::rocm::Handle)
-                             .release();
-  return handler->Call(frame);
+  using namespace jax_mx::rocm;
+  return frame->stage == XLA_FFI_ExecutionStage_INITIALIZE
+             ? Call<ffi::ExecutionStage::kInitialize>(Initialize, frame)
+             : Call<ffi::ExecutionStage::kExecute>(Execute, frame);
 }

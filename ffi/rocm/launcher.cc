@@ -109,14 +109,24 @@ Failure Load(const Hip& hip, const Kernel& kernel, Module& module, void*& functi
   return std::nullopt;
 }
 
+Failure FindFunction(const Kernel& kernel, Hip& hip, void*& function) {
+  Module* module = nullptr;
+  if (Failure failure = FindModule(kernel, hip, module)) return failure;
+  return Load(hip, kernel, *module, function);
+}
+
 }  // namespace
+
+Failure Preload(const Kernel& kernel) {
+  Hip hip{};
+  void* function = nullptr;
+  return FindFunction(kernel, hip, function);
+}
 
 Failure Launch(const Kernel& kernel, void* stream, std::vector<void*> buffers) {
   Hip hip{};
-  Module* module = nullptr;
   void* function = nullptr;
-  if (Failure failure = FindModule(kernel, hip, module)) return failure;
-  if (Failure failure = Load(hip, kernel, *module, function)) return failure;
+  if (Failure failure = FindFunction(kernel, hip, function)) return failure;
   std::vector<void*> parameters;
   parameters.reserve(buffers.size());
   for (void*& buffer : buffers) parameters.push_back(&buffer);

@@ -22,8 +22,12 @@ struct Kernel {
 // What went wrong, or nothing.
 using Failure = std::optional<std::string>;
 
-// Queues `kernel` on `stream`, with one pointer argument per buffer. The image is loaded once for
-// each device. Safe to call from several threads.
+// Loads the image on the current device, unless it is there already. Both functions are safe to
+// call from several threads.
+Failure Preload(const Kernel& kernel);
+
+// Queues `kernel` on `stream`, with one pointer argument per buffer. After `Preload` this only
+// launches, so the stream may be capturing a graph. Otherwise it loads the image first.
 Failure Launch(const Kernel& kernel, void* stream, std::vector<void*> buffers);
 
 }  // namespace jax_mx::rocm

@@ -18,8 +18,9 @@ LIBRARY = "jax_mx_rocm"
 @functools.cache
 def register_handler() -> None:
     """Load the launcher, or raise OSError. It looks for HIP only when a kernel first runs."""
-    handler = native.load_library(LIBRARY).JaxMxRocmLaunch
-    jax.ffi.register_ffi_target(FFI_TARGET, jax.ffi.pycapsule(handler), platform="ROCM")
+    handler = jax.ffi.pycapsule(native.load_library(LIBRARY).JaxMxRocmLaunch)
+    stages = {"initialize": handler, "execute": handler}
+    jax.ffi.register_ffi_target(FFI_TARGET, stages, platform="ROCM")
 
 
 def launch(

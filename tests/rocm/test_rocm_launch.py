@@ -42,6 +42,27 @@ def test_a_module_is_loaded_once_and_shared_between_programs(gpu, x):
     assert gpu.count("hipModuleLaunchKernel") == launches + 3
 
 
+def test_the_handler_tells_xla_that_it_may_be_captured_in_a_graph(gpu, x):
+    gpu.compile("gfx950", cast, x)
+    assert gpu.hip.standin_is_graph_compatible()
+
+
+def test_the_handler_is_registered_for_the_stage_that_loads_modules(monkeypatch):
+    """The stand-in runs both stages, and refuses a load in the second, as if it were capturing."""
+    registered = []
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda _, fn, **__: registered.extend(fn))
+    launch.register_handler.__wrapped__()
+    assert registered == ["initialize", "execute"]
+
+
+def test_a_launch_loads_its_module_if_nothing_has(gpu, x):
+    gpu.hip.standin_use_initialize_stage(False)
+    try:
+        assert_same_bits(gpu.run("gfx950", cast, x), oracle.saturating_cast(x, "e4m3"))
+    finally:
+        gpu.hip.standin_use_initialize_stage(True)
+
+
 def test_concurrent_first_calls_load_once(gpu, x):
     executables = [gpu.compile("gfx950", lambda x, i=i: cast(x * 2**i), x) for i in range(4)]
     loads, start = gpu.count("hipModuleLoadData"), threading.Barrier(4)
@@ -111,6 +132,7 @@ def test_a_hip_error_is_reported_and_the_next_call_recovers(gpu, x, function, st
 
 def test_the_handler_checks_buffers_and_the_image(gpu, x):
     (binary,) = modelled.lower("gfx950", cast, x)[1]
+    gpu.add(binary)
     result, launches = [jax.ShapeDtypeStruct(x.shape, np.uint8)], gpu.count("hipModuleLaunchKernel")
     for changed, operands, message in (
         (binary, [x[:-1]], f"buffer 0 must have {x.nbytes} bytes, got {x.nbytes - 4}"),

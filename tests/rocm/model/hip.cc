@@ -32,11 +32,14 @@ std::deque<Module> modules;
 std::map<std::string, int> counts, failures;
 std::string last_fault;
 int load_milliseconds;
+bool initializes = true;
+XLA_FFI_Handler_Traits traits;
 XLA_FFI_Handler* real_handler;
 char streams[64];  // The stream of a device is the address of its element.
 
 // What XLA's GPU runtime would have set up for this call.
 thread_local int device;
+thread_local bool capturing;
 thread_local std::vector<model::Memory> allocations;
 
 // Counts a call, and returns the status that a test asked it to fail with.
@@ -91,6 +94,7 @@ int hipGetDevice(int* out) {
 
 int hipModuleLoadData(void** out, const void* source) {
   if (int status = Enter("hipModuleLoadData")) return status;
+  if (capturing) return 900;  // hipErrorStreamCaptureUnsupported
   std::this_thread::sleep_for(std::chrono::milliseconds(load_milliseconds));
   const std::lock_guard<std::mutex> lock(mutex);
   const auto* start = static_cast<const char*>(source);
@@ -134,9 +138,15 @@ const char* hipGetErrorString(int status) {
   return status == 700 ? last_fault.c_str() : status == 2 ? "out of memory" : "stand-in error";
 }
 
-// The CPU runtime has no streams. This supplies one, and passes the call on unchanged.
+// The CPU runtime has no streams. This supplies one, and runs the stages as the GPU runtime does
+// when it records a graph: initialize, and then execute while the stream is capturing.
 XLA_FFI_Error* standin_handler(XLA_FFI_CallFrame* frame) {
-  if (frame->extension_start) return real_handler(frame);  // XLA is asking for metadata.
+  if (frame->extension_start) {  // XLA is asking for metadata.
+    XLA_FFI_Error* error = real_handler(frame);
+    traits =
+        reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata->traits;
+    return error;
+  }
   XLA_FFI_DeviceOrdinal_Get_Args ordinal{XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, nullptr,
                                          frame->ctx, 0};
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_DeviceOrdinal_Get(&ordinal)) return error;
@@ -151,8 +161,21 @@ XLA_FFI_Error* standin_handler(XLA_FFI_CallFrame* frame) {
   };
   XLA_FFI_CallFrame with_stream = *frame;
   with_stream.api = &api;
+  capturing = false;
+  if (initializes) {
+    XLA_FFI_CallFrame first = with_stream;
+    first.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+    if (XLA_FFI_Error* error = real_handler(&first)) return error;
+    capturing = true;
+  }
   return real_handler(&with_stream);
 }
+
+int standin_is_graph_compatible() {
+  return traits & XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
+}
+
+void standin_use_initialize_stage(int value) { initializes = value; }
 
 void standin_wrap(XLA_FFI_Handler* handler) { real_handler = handler; }
 
