@@ -1,5 +1,6 @@
 """Options, markers and fixtures shared by the tests and the docstring examples."""
 
+import os
 import zlib
 
 import jax
@@ -34,6 +35,7 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", 6)
     # Most of a run is spent compiling small programs, which the workers and later runs can share.
     jax.config.update("jax_compilation_cache_dir", str(config.rootpath / "build" / "jax-cache"))
+    os.environ["JAX_MX_CACHE_DIR"] = str(config.rootpath / "build" / "kernel-cache")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     if config.getoption("platform") == "cpu":

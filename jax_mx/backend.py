@@ -13,6 +13,7 @@ import jax
 BACKENDS = ("auto", "portable", "kernel", "xla")
 CPU_ISAS = ("baseline", "avx2", "avx512")
 ROCM_ARCHS: list[str] = []  # Filled by `register_rocm_archs`, when `jax_mx` is imported.
+_ROCM_STEPPINGS = ("gfx1250-strict",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ _choice = jax.make_user_context(
 def register_rocm_archs(names: Iterable[str]) -> None:
     """Declare the AMD GPUs that have kernels, and check JAX_MX_ROCM_ARCH against them."""
     ROCM_ARCHS[:] = names
-    _from_environment("JAX_MX_ROCM_ARCH", ROCM_ARCHS)
+    _from_environment("JAX_MX_ROCM_ARCH", [*ROCM_ARCHS, *_ROCM_STEPPINGS])
 
 
 def current_backend() -> Backend:
@@ -85,5 +86,6 @@ def use_backend(
     if cpu_isa is not None:
         changes["cpu_isa"] = _one_of("use_backend", cpu_isa, CPU_ISAS, "cpu_isa")
     if rocm_arch is not None:
-        changes["rocm_arch"] = _one_of("use_backend", rocm_arch, ROCM_ARCHS, "rocm_arch")
+        names = [*ROCM_ARCHS, *_ROCM_STEPPINGS]
+        changes["rocm_arch"] = _one_of("use_backend", rocm_arch, names, "rocm_arch")
     return _choice(dataclasses.replace(current_backend(), **changes))

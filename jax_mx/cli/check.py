@@ -24,7 +24,7 @@ from jax_mx.backend import ROCM_ARCHS, current_backend
 from jax_mx.cli.check_cases import Case, cases
 from jax_mx.lowering_rules.dispatch import Declined
 from jax_mx.lowering_rules.explain import Explanation, explain, outcome_of
-from jax_mx.lowering_rules.rocm import compiler, selection
+from jax_mx.lowering_rules.rocm import linker, selection
 
 # Of the largest result. Summing in f32 costs about 1e-6, and one misplaced element about 1e-2.
 PRODUCT_TOLERANCE = 1e-4
@@ -80,8 +80,8 @@ def _environment() -> dict[str, str]:
     if architectures := selection.device_architectures():
         facts["architecture"] = ", ".join(sorted(architectures))
         try:
-            facts["linker"] = str(compiler.find_linker())
-        except compiler.CompilerError as error:
+            facts["linker"] = str(linker.find().path)
+        except linker.NoLinker as error:
             facts["linker"] = str(error)
     return facts | {k: v for k, v in sorted(os.environ.items()) if re.fullmatch(_VARIABLES, k)}
 

@@ -1,4 +1,4 @@
-"""The compiler driver: finds the tools, keeps a compiler process, and caches what it returns."""
+"""The compiler driver: checks the tools, keeps a compiler process, and caches what it returns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import hashlib
 import importlib.metadata
 import os
 import pickle
-import re
 import selectors
 import shutil
 import subprocess
@@ -20,11 +19,15 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from jax_mx.lowering_rules.rocm import disk_cache, linker
 from jax_mx.lowering_rules.rocm.builder import Program
+from jax_mx.lowering_rules.rocm.steppings import chip_of
 
 # The kernels depend on the syntax, and work around the faults, of this one build of MLIR.
 FLYDSL_VERSION = "0.5.0"
 TIMEOUT_SECONDS = 300.0
+
+_SCRIPT = Path(__file__).with_name("worker.py")
 
 
 class CompilerError(RuntimeError):
@@ -43,30 +46,8 @@ class Binary:
         return hashlib.sha256(self.image).hexdigest()
 
 
-def find_linker() -> Path:
-    """ROCm's own `ld.lld`, else the one on PATH, else the newest with a version suffix there."""
-    roots = [os.environ.get(name) for name in ("ROCM_PATH", "ROCM_ROOT", "ROCM_HOME")]
-    for root in filter(None, [*roots, "/opt/rocm"]):
-        if found := shutil.which("ld.lld", path=Path(root, "llvm", "bin")):
-            return Path(found).absolute()
-    if found := shutil.which("ld.lld"):
-        return Path(found).absolute()
-    versioned = [
-        (int(match[1]), path.absolute())
-        for folder in os.get_exec_path()
-        for path in Path(folder).glob("ld.lld-*")
-        if (match := re.fullmatch(r"ld\.lld-(\d+)", path.name))
-    ]
-    if not versioned:
-        raise CompilerError(
-            "the linker ld.lld is neither in ROCm's llvm/bin nor on PATH (set ROCM_PATH, or "
-            "install lld)"
-        )
-    return max(versioned)[1]
-
-
-def check_tools() -> None:
-    """Raise `CompilerError` unless kernels can be compiled here."""
+def check_tools() -> linker.Linker:
+    """The linker, or `CompilerError` if kernels cannot be compiled here."""
     try:
         version = importlib.metadata.version("flydsl")
     except importlib.metadata.PackageNotFoundError:
@@ -77,15 +58,18 @@ def check_tools() -> None:
             f"the ROCm kernels need flydsl {FLYDSL_VERSION} and {found} "
             "(pip install 'jax-mx[rocm]')"
         )
-    find_linker()
+    try:
+        return linker.find()
+    except linker.NoLinker as error:
+        raise CompilerError(str(error)) from None
 
 
 class _Worker:
     """A running `worker.py`, with a folder that shows MLIR the linker where it expects one."""
 
-    def __init__(self) -> None:
-        check_tools()
-        self.owner = os.getpid()
+    def __init__(self, lld: linker.Linker) -> None:
+        self.owner, self.lld = os.getpid(), lld
+        self.script = _SCRIPT.read_bytes()
         self._folder = Path(tempfile.mkdtemp(prefix="jax_mx_rocm_"))
         try:
             self._start()
@@ -95,11 +79,10 @@ class _Worker:
         atexit.register(self.close)
 
     def _start(self) -> None:
-        (self._folder / "llvm" / "bin").mkdir(parents=True)
-        (self._folder / "llvm" / "bin" / "ld.lld").symlink_to(find_linker())
+        linker.install(self.lld.path, self._folder)
         with open(self._folder / "log", "ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+                [sys.executable, "-P", str(_SCRIPT)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -139,29 +122,41 @@ _lock = threading.Lock()
 _worker: _Worker | None = None
 
 
+def _running_worker() -> _Worker | None:
+    alive = _worker is not None and _worker.owner == os.getpid() and _worker.process.poll() is None
+    return _worker if alive else None
+
+
 @functools.lru_cache(maxsize=1024)
 def _translate(program: Program, output: str) -> bytes | str:
     """The output, or why this program failed. A fault of the setup raises, so it is not cached."""
     global _worker
-    target = program.target
-    if _worker is None or _worker.owner != os.getpid() or _worker.process.poll() is not None:
-        _worker = _Worker()
+    target, chip = program.target, chip_of(program.target)
+    request = {
+        "source": program.source,
+        "output": output,
+        "chip": chip,
+        "wave": target.wave,
+        "features": target.features,
+    }
+    # The script holds the passes and their options. A running worker has the tools it began with.
+    worker = _running_worker()
+    lld, script = (worker.lld, worker.script) if worker else (check_tools(), _SCRIPT.read_bytes())
+    key = disk_cache.key_of(request, FLYDSL_VERSION, script, lld.stamp)
+    if (stored := disk_cache.load(key)) is not None:
+        return stored
+    _worker = worker = worker or _Worker(lld)
     try:
-        reply = _worker.ask(
-            source=program.source,
-            output=output,
-            chip=target.name,
-            wave=target.wave,
-            features=target.features,
-        )
+        reply = worker.ask(**request)
     except CompilerError as error:
-        _worker.close()
+        worker.close()
         return str(error)
     except BaseException:  # After an interrupt too: a late reply would answer the next request.
-        _worker.close()
+        worker.close()
         raise
     if isinstance(reply, str):
-        return f"the compiler refused {program.name} for {target.name}: {reply}"
+        return f"the compiler refused {program.name} for {chip}: {reply}"
+    disk_cache.store(key, reply)
     return reply
 
 
@@ -189,8 +184,9 @@ def _dump(program: Program, suffix: str, content: bytes) -> None:
     if not (folder := os.environ.get("JAX_MX_DUMP_DIR")):
         return
     digest = hashlib.sha256(program.source.encode()).hexdigest()[:12]
+    name = f"{program.name}.{chip_of(program.target)}.{digest}.{suffix}"
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, f"{program.name}.{program.target.name}.{digest}.{suffix}").write_bytes(content)
+        Path(folder, name).write_bytes(content)
     except OSError as error:
         raise OSError(f"JAX_MX_DUMP_DIR: cannot write to {folder!r}: {error}") from error

@@ -14,6 +14,7 @@ from jax_mx.lowering_rules.dispatch import Declined, Kernel, Selector
 from jax_mx.lowering_rules.rocm import compiler, launch, resources
 from jax_mx.lowering_rules.rocm.builder import Program, Unsupported
 from jax_mx.lowering_rules.rocm.compiler import Binary, CompilerError
+from jax_mx.lowering_rules.rocm.steppings import chip_of, target_named
 from jax_mx.lowering_rules.rocm.targets import TARGETS, Target
 
 # A program, and a function of the call that launches it and of the primitive's operands.
@@ -35,13 +36,11 @@ def device_architectures() -> set[str]:
 
 
 def choose_target(backend: Backend) -> Target:
-    if backend.rocm_arch:
-        return TARGETS[backend.rocm_arch]
-    names = sorted(device_architectures())
+    names = [backend.rocm_arch] if backend.rocm_arch else sorted(device_architectures())
     if len(names) != 1:
         problem = f"the GPUs differ ({', '.join(names)})" if names else "there is no AMD GPU here"
         raise Unsupported(f"{problem} and JAX_MX_ROCM_ARCH names no target")
-    if (target := TARGETS.get(names[0])) is None:
+    if (target := target_named(names[0])) is None:
         raise Unsupported(f"{names[0]} has no kernels; {', '.join(TARGETS)} do")
     return target
 
@@ -70,7 +69,7 @@ def selector(prepare: Callable[..., Prepared]) -> Selector:
         if resources.resources(binary).scratch_bytes:
             return Declined(f"{program.name} would spill registers to scratch memory")
         call = functools.partial(launch.launch, binary)
-        name = f"{target.name} {program.name}"
+        name = f"{chip_of(target)} {program.name}"
         return RocmKernel(name, lambda *operands, **_: run(call, *operands), binary)
 
     return select

@@ -26,7 +26,7 @@ def translate(source: str, output: str, chip: str, wave: int, features: str, too
         import_module(f"flydsl._mlir.{name}")
         for name in ("ir", "passmanager", "dialects.gpu", "dialects.llvm")
     )
-    passes = _lowering(chip)
+    passes = _lowering(chip.partition("-")[0])  # Only LLVM knows steppings, not MLIR.
     if output != "llvm":
         options = f"chip={chip} O=3 wave64={str(wave == 64).lower()}"
         passes += f",rocdl-attach-target{{{options} {f'features={features}' if features else ''}}}"

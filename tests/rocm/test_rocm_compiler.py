@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.metadata
-import os
 import sys
 
 import jax
@@ -12,7 +11,7 @@ import pytest
 
 import jax_mx as mx
 from jax_mx.lowering_rules.explain import explain, outcome_of
-from jax_mx.lowering_rules.rocm import builder, compiler, targets
+from jax_mx.lowering_rules.rocm import builder, compiler, linker, targets
 from jax_mx.lowering_rules.rocm.values import F32, I32
 
 X = jax.ShapeDtypeStruct((64, 64), jnp.float32)
@@ -22,6 +21,11 @@ Q = jax.eval_shape(lambda x: mx.quantize(x, mx.mxfp4), X)
 def choice(function, *args, mode="auto", arch=None):
     with mx.use_backend(mode, rocm_arch=arch):
         return explain(function, *args, platform="rocm")[-1]
+
+
+@pytest.fixture(autouse=True)
+def _really_compiles(monkeypatch):
+    monkeypatch.setenv("JAX_MX_CACHE_DIR", "off")
 
 
 @pytest.fixture
@@ -74,23 +78,10 @@ def test_a_compiler_that_cannot_start_is_tried_again(fresh_compiler, monkeypatch
     assert compiler.compile_program(widening_program("gfx950")).image.startswith(b"\x7fELF")
 
 
-def test_the_linker_is_rocms_own_or_else_from_path(tmp_path, monkeypatch):
-    paths = [
-        tmp_path / name for name in ("rocm/llvm/bin/ld.lld", "ld.lld", "ld.lld-22", "ld.lld-9")
-    ]
-    paths[0].parent.mkdir(parents=True)
-    for path in paths:
-        path.touch(0o755)
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert compiler.find_linker() == paths[0]
-    if os.path.exists("/opt/rocm"):  # It would come before PATH.
-        return
-    for path in paths:
-        assert compiler.find_linker() == path
-        path.unlink()
-    with pytest.raises(compiler.CompilerError, match="set ROCM_PATH"):
-        compiler.find_linker()
+def test_without_a_linker_the_lowering_is_portable_and_warns(fresh_compiler, monkeypatch):
+    monkeypatch.setattr(linker, "_candidates", list)
+    with pytest.warns(RuntimeWarning, match="ld.lld is neither.*set ROCM_PATH"):
+        assert fresh_compiler().kernel is None
 
 
 def widening_program(arch):
