@@ -3,12 +3,11 @@
 from jax_mx.lowering_rules import cpu, dispatch, portable, rocm, vendor
 
 # By platform, the candidates in the order in which they are asked. None is every other platform.
-_EVERYWHERE = (vendor.PRODUCTS, portable.LOOPS)
 dispatch.install(
     portable.LOWERINGS,
     {
-        None: _EVERYWHERE,
-        "cpu": (*_EVERYWHERE, cpu.KERNELS),
-        "rocm": (*_EVERYWHERE, rocm.REDUCTIONS, rocm.KERNELS),
+        None: (vendor.PRODUCTS, portable.LOOPS),
+        "cpu": (vendor.PRODUCTS, portable.LOOPS, cpu.KERNELS),
+        "rocm": (vendor.PRODUCTS, rocm.REDUCTIONS, rocm.KERNELS, portable.LOOPS),
     },
 )

@@ -89,13 +89,17 @@ def _as_matrices(
 
 
 def on_matrices(select: Selector) -> Selector:
-    """Make a selector for the product from one for two `Matrices`, whose kernel returns f32."""
+    """Make a selector for the product from one for two `Matrices`.
+
+    Its kernel sums in `dtype`, and returns either that or the `result` dtype.
+    """
 
     def adapted(lhs: Any, rhs: Any, keys: None, **params: Any) -> Any:
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (lhs, rhs))
         a, b = jax.eval_shape(lambda *operands: _as_matrices(*operands, **params)[0], *types)
         work = work_dtype(params["dtype"], lhs.dtype, rhs.dtype)
-        options = {"dtype": work, "backend": params["backend"]}
+        options = {"dtype": work, "result": params["dtype"]}
+        options |= {name: params[name] for name in ("precision", "backend")}
         outcome = select(a, b, **options)
         if not isinstance(outcome, Kernel):
             return outcome

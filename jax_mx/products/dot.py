@@ -18,6 +18,7 @@ from jax_mx.primitives.noise import check_key
 from jax_mx.primitives.sharding import as_sharding
 from jax_mx.products import axes, passes
 from jax_mx.products.operands import as_factor, matched
+from jax_mx.products.precision import kept_bits
 from jax_mx.products.primitive import contract, product_p
 from jax_mx.recipe import Recipe, check_recipe
 
@@ -26,15 +27,19 @@ def scaled_matmul(
     a: MXArray | RotatedArray | ArrayLike,
     b: MXArray | RotatedArray | ArrayLike,
     *,
+    precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
     """Multiply like `jnp.matmul`, where either operand may be a packed array. Also `a @ b`.
 
-    The result is the product of the dequantized operands, accumulated in f32 or better. A dense
-    operand is never rounded, but values below 2^-126 may count as zero. It is fastest with blocks
-    along the contracted axis. It is differentiable in dense and straight-through operands.
+    The result is the product of the dequantized operands, accumulated in f32 or better. Values
+    below 2^-126 may count as zero. It is fastest with blocks along the contracted axis. It is
+    differentiable in dense and straight-through operands.
 
+    - `precision`: with None, a dense operand is never rounded. JAX's other values allow a GPU to
+      round it, and the cotangent, as they do in `jnp.matmul`. With `BF16_BF16_F32`, f32 takes one
+      pass in place of three.
     - `preferred_element_type`: the result's dtype. By default the operands' dtypes are promoted,
       and an fp8 array follows the other operand.
     - `out_sharding`: a `jax.P` or NamedSharding for the result. On Explicit mesh axes it is needed
@@ -59,6 +64,7 @@ def scaled_matmul(
         labels,
         dtype=dtype,
         out_sharding=as_sharding("scaled_matmul", out_sharding, len(labels), lhs, rhs),
+        precision=kept_bits("scaled_matmul", precision),
         backend=current_backend(),
     )
 
@@ -137,6 +143,7 @@ def dot_general(
         dimension_numbers=numbers,
         recipe=recipe,
         one_scale=False,
+        precision=kept_bits("dot_general", precision),
         dtype=dtype,
         out_sharding=as_sharding("dot_general", out_sharding, rank, a, b),
         backend=current_backend(),

@@ -5,7 +5,8 @@ what `passes.expand` traces, and stays in one piece until it is differentiated o
 `vmap` can fold an axis into it first. `transforms.py` has those rules.
 
 `one_scale` is the promise that no tensor scale varies along the contracted axes, so that a kernel
-may read several of those as one.
+may read several of those as one. `precision` is how many significant bits of a dense operand a
+lowering must keep.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from jax_mx.primitives import base, sharding
 from jax_mx.primitives.dequantize import check_shards
 from jax_mx.primitives.sharding import Labels, Split, axis_names, spec_of
 from jax_mx.products import axes
+from jax_mx.products.precision import EXACT
 
 
 def contract(
@@ -37,6 +39,7 @@ def contract(
     out_sharding: NamedSharding | None,
     backend: Backend,
     one_scale: bool = False,
+    precision: int = EXACT,
 ) -> jax.Array:
     """The plain product of two labelled operands, as an array with `labels`."""
     batch = [i for i in labels if i in left[1] and i in right[1]]
@@ -56,6 +59,7 @@ def contract(
         dimension_numbers=axes.numbers_of(a, b, [i for i in a if i not in order], batch),
         recipe=None,
         one_scale=one_scale,
+        precision=precision,
         dtype=np.dtype(dtype),
         out_sharding=out_sharding,
         backend=backend,

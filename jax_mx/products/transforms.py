@@ -71,9 +71,8 @@ def _product_transpose(
     a, b, labels = axes.labels_of(*types, dimension_numbers)
     factors = ((ct, labels), (rhs, b), a) if on_left else ((lhs, a), (ct, labels), b)
     out_sharding = sharding_like(aval, ct)
-    return contract(
-        *factors, dtype=aval.dtype, out_sharding=out_sharding, backend=params["backend"]
-    )
+    options = {name: params[name] for name in ("precision", "backend")}
+    return contract(*factors, dtype=aval.dtype, out_sharding=out_sharding, **options)
 
 
 def _first_key(keys: jax.Array, dim: int) -> jax.Array:

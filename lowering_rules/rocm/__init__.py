@@ -12,6 +12,7 @@ from jax_mx.primitives.saturating_cast import saturating_cast_p
 from jax_mx.primitives.scaling_extf import scaling_extf_p
 from jax_mx.primitives.scaling_truncf import scaling_truncf_p
 from jax_mx.primitives.tensor_scale import tensor_scale_p
+from jax_mx.products.grouped import grouped_p, outer_p
 from jax_mx.products.primitive import product_p
 
 register_rocm_archs(TARGETS)
@@ -29,6 +30,8 @@ KERNELS = Candidate(
         fake_quantize_p: conversion_rules.fake_quantize,
         dequantize_p: conversion_rules.dequantize,
         product_p: on_matrices(product_rules.product),
+        grouped_p: product_rules.grouped,
+        outer_p: product_rules.outer,
     },
     opaque=True,
 )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +15,7 @@ from jax_mx.lowering_rules.rocm.values import I32, I64, Type, Value, constant
 
 # XLA aligns every buffer at least this well, and no instruction loads more at once.
 ALIGNMENT = 16
+_PURE = ("arith.", "vector.", "llvm.getelementptr", 'llvm.inline_asm ""')
 
 
 class Unsupported(Exception):
@@ -38,12 +41,28 @@ class Buffer:
     kernel: Builder
     name: str
     pointer: str
+    alignment: int = ALIGNMENT
 
-    def _access(self, offset: Value) -> tuple[str, str]:
+    def address(self, offset: Value) -> Value:
         assert offset.type == I64, offset.type
         signature = f"({self.pointer}, i64) -> {self.pointer}, i8"
-        address = self.kernel.define(f"llvm.getelementptr {self.name}[{offset}] : {signature}")
-        return address, f"{{alignment = {math.gcd(offset.multiple, ALIGNMENT)} : i64}}"
+        operation = f"llvm.getelementptr {self.name}[{offset}] : {signature}"
+        return self.kernel.emit(operation, Type(self.pointer, 64))
+
+    def at(self, offset: Value) -> Buffer:
+        """The memory from `offset` on."""
+        alignment = math.gcd(offset.multiple, self.alignment)
+        return Buffer(self.kernel, self.address(offset).name, self.pointer, alignment)
+
+    def held(self) -> Buffer:
+        """With its address in a register, as a sum that the compiler cannot take apart again."""
+        assembly = f'llvm.inline_asm "", "=v,0" {self.name} : ({self.pointer}) -> {self.pointer}'
+        return dataclasses.replace(self, name=self.kernel.define(assembly))
+
+    def _access(self, offset: Value) -> tuple[Value, str]:
+        return self.address(
+            offset
+        ), f"{{alignment = {math.gcd(offset.multiple, self.alignment)} : i64}}"
 
     def load(self, offset: Value, type: Type) -> Value:
         address, alignment = self._access(offset)
@@ -65,6 +84,7 @@ class Builder:
         self.name, self.target, self.workgroups, self.threads = name, target, workgroups, threads
         self._lines: list[str] = []
         self._depth = 3
+        self._known: collections.ChainMap[str, str] = collections.ChainMap()
         self._numbers = itertools.count()
         self._sizes: list[int] = []
         self._lds: list[int] = []
@@ -78,8 +98,13 @@ class Builder:
         self._lines.append("  " * self._depth + text)
 
     def define(self, operation: str) -> str:
+        """An operation without effects is reused, if this region or one around it has it."""
+        if operation in self._known:
+            return self._known[operation]
         name = f"%{next(self._numbers)}"
         self.line(f"{name} = {operation}")
+        if operation.startswith(_PURE):
+            self._known[operation] = name
         return name
 
     def emit(self, operation: str, type: Type, multiple: int = 1) -> Value:
@@ -105,20 +130,30 @@ class Builder:
 
     def keep_order(self) -> None:
         """Forbid the scheduler to move any instruction across this point."""
-        mask = self.constant(0, I32)
-        self.line(f'llvm.call_intrinsic "llvm.amdgcn.sched.barrier"({mask}) : (i32) -> ()')
+        self.effect("amdgcn.sched.barrier", self.constant(0, I32))
+
+    def effect(self, name: str, *operands: Value) -> None:
+        """Call an LLVM intrinsic that has no result."""
+        self.line(f"{_call(name, operands)} -> ()")
+
+    def uniform(self, index: Value) -> Value:
+        """An index below 2^32 that is the same throughout a wave, in a scalar register."""
+        first = intrinsic("amdgcn.readfirstlane", I32, index.to(I32)).to(I64)
+        return dataclasses.replace(first, multiple=index.multiple)
 
     def pinned(self, value: Value) -> Value:
         """The same value, but nothing that uses it can move above this point."""
+        if value.type.lanes == 1:  # LLVM finds no register for such a vector.
+            return self.pinned(value[0]).splat(1)
         assembly = f'llvm.inline_asm has_side_effects "", "=v,0" {value}'
         return self.emit(f"{assembly} : ({value.type}) -> {value.type}", value.type)
 
     @contextlib.contextmanager
     def _region(self, opening: str) -> Iterator[None]:
         self.line(opening + " {")
-        self._depth += 1
+        self._depth, self._known = self._depth + 1, self._known.new_child()
         yield
-        self._depth -= 1
+        self._depth, self._known = self._depth - 1, self._known.parents
         self.line("}")
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
@@ -127,37 +162,56 @@ class Builder:
     def _yield(self, values: Sequence[Value]) -> None:
         self.line(f"scf.yield {', '.join(map(str, values))} : {_types(values)}")
 
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], Sequence[Value]],
+        otherwise: Callable[[], Sequence[Value]],
+    ) -> list[Value]:
+        """Evaluate one of two branches."""
+        name, header = f"%{next(self._numbers)}", len(self._lines)
+        with self._region(""):
+            self._yield(first := then())
+        self._lines[header] = (
+            f"{'  ' * self._depth}{name}:{len(first)} = scf.if {condition} -> ({_types(first)}) {{"
+        )
+        with self._region("else"):
+            self._yield(otherwise())
+        return [Value(self, f"{name}#{i}", x.type) for i, x in enumerate(first)]
+
     def choose(
         self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
     ) -> Value:
-        """Evaluate one of two branches."""
-        name, header = f"%{next(self._numbers)}", len(self._lines)
-        with self._region(f"{name} = scf.if {condition} ->"):
-            self._yield([first := then()])
-        self._lines[header] = f"{self._lines[header][:-1]}{first.type} {{"
-        with self._region("else"):
-            self._yield([otherwise()])
-        return Value(self, name, first.type)
+        return self.branch(condition, lambda: [then()], lambda: [otherwise()])[0]
 
     def loop(
         self,
-        count: int,
+        count: int | Value,
         body: Callable[[Value, list[Value]], Sequence[Value]],
         initial: Sequence[Value],
     ) -> list[Value]:
-        """Run `state = body(i, state)` for `i` in `range(count)`."""
-        if count == 0:
+        """Run `state = body(i, state)` for `i` in `range(count)`, which is below 2^31."""
+        if isinstance(count, int) and count == 0:
             return list(initial)
-        bounds = "{} to {} step {}".format(*(self.constant(n) for n in (0, count, 1)))
-        index = Value(self, f"%{next(self._numbers)}", I64)
+        if any(is_single := [x.type.lanes == 1 for x in initial]):
+            # LLVM would build such a vector from shorter parts, and so wait for each load at once.
+            def changed(change: Callable[[Value], Value], state: Sequence[Value]) -> list[Value]:
+                return [change(x) if y else x for x, y in zip(state, is_single, strict=True)]
+
+            unwrap = functools.partial(changed, lambda x: x[0])
+            wrap = functools.partial(changed, lambda x: x.splat(1))
+            return wrap(self.loop(count, lambda i, x: unwrap(body(i, wrap(x))), unwrap(initial)))
+        end = self.constant(count, I32) if isinstance(count, int) else count.to(I32)
+        bounds = f"{self.constant(0, I32)} to {end} step {self.constant(1, I32)}"
+        index = Value(self, f"%{next(self._numbers)}", I32)
         state = [Value(self, f"%{next(self._numbers)}", x.type) for x in initial]
         carried = ", ".join(f"{x} = {start}" for x, start in zip(state, initial, strict=True))
         name = f"%{next(self._numbers)}"
         with self._region(
             f"{name}:{len(state)} = scf.for {index} = {bounds} "
-            f"iter_args({carried}) -> ({_types(state)}) : i64"
+            f"iter_args({carried}) -> ({_types(state)}) : i32"
         ):
-            self._yield(body(index, state))
+            self._yield(body(index.to(I64), state))
         return [Value(self, f"{name}#{i}", x.type) for i, x in enumerate(state)]
 
     def finish(self) -> Program:
@@ -185,7 +239,11 @@ def _types(values: Sequence[Value]) -> str:
     return ", ".join(str(x.type) for x in values)
 
 
+def _call(name: str, operands: Sequence[Value]) -> str:
+    listed = ", ".join(map(str, operands))
+    return f'llvm.call_intrinsic "llvm.{name}"({listed}) : ({_types(operands)})'
+
+
 def intrinsic(name: str, result: Type, *operands: Value) -> Value:
     """Call an LLVM intrinsic that no MLIR operation reaches."""
-    call = f'llvm.call_intrinsic "llvm.{name}"({", ".join(map(str, operands))})'
-    return operands[0].kernel.emit(f"{call} : ({_types(operands)}) -> {result}", result)
+    return operands[0].kernel.emit(f"{_call(name, operands)} -> {result}", result)

@@ -105,6 +105,8 @@ class _Worker:
         except (OSError, EOFError, pickle.UnpicklingError):
             status = self.process.wait()
             raise CompilerError(f"the compiler died with status {status}: {self._log()}") from None
+        if "error:" in self._log() and isinstance(reply, bytes):
+            reply = ""  # After some errors LLVM carries on, and leaves out part of the kernel.
         return f"{reply[:1000]} {self._log()}".strip() if isinstance(reply, str) else reply
 
     def _log(self) -> str:

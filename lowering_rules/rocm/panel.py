@@ -1,111 +1,187 @@
-"""One operand's tile in LDS: how a workgroup fills it, and how a lane reads its fragments."""
+"""One operand's elements in LDS: how a workgroup fills a stage, and how a lane reads it.
+
+A row is a string of 16-byte chunks, in the order in which instructions take them: a lane of group
+`g` reads chunks `g`, `g + groups` and so on. Where a chunk lies in its row also depends on the row,
+so that the lanes that LDS serves together are in different banks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from jax_mx.lowering_rules.rocm.matrix import Fragment, Plan
-from jax_mx.lowering_rules.rocm.operands import UNIT, Reader, Side, Unit
+from jax_mx.lowering_rules.rocm.builder import Buffer
+from jax_mx.lowering_rules.rocm.copies import CHUNK
+from jax_mx.lowering_rules.rocm.matrix import Feed, Scaling
+from jax_mx.lowering_rules.rocm.memory import ceil_div
+from jax_mx.lowering_rules.rocm.operands import Reader
 from jax_mx.lowering_rules.rocm.targets import EDGE
-from jax_mx.lowering_rules.rocm.values import I8, I32, Value, concatenate, integer, stack
-
-TILE = 128
-
-# Rows this much longer than their data start in different banks.
-_PADDING = 16
+from jax_mx.lowering_rules.rocm.tiles import STAGES, Tile
+from jax_mx.lowering_rules.rocm.values import I16, I32, Value, concatenate, stack
 
 
-def _pitch(plan: Plan, side: Side, depth: int) -> int:
-    return depth * plan.bits(side) // 8 + _PADDING
+class Move(NamedTuple):
+    """Part of a step's way to LDS through registers."""
+
+    fetch: Callable[[Value, bool], list[Value]]
+    """Start the loads of a step, which may be the ragged one."""
+    stores: list[Callable[[Value, list[Value]], None]]
+    """Each puts some of what was fetched into a stage."""
 
 
-def lds_bytes(plan: Plan, side: Side, depth: int, stages: int) -> int:
-    """What a `Panel` allocates: data and scales for each stage, and the NaN flags."""
-    scales = stages * (depth // plan.block_size) + depth // UNIT if plan.block_size else 0
-    return TILE * (stages * _pitch(plan, side, depth) + scales)
+def _transposed(offset: Value, unit: int, rows: int, columns: int) -> Value:
+    """Where a byte goes if each `rows` x `columns` array of `unit` bytes is transposed."""
+    whole, index = unit * rows * columns, offset // unit
+    moved = (index % columns * rows + index // columns % rows) * unit
+    return offset // whole * whole + moved + offset % unit
 
 
 class Panel:
-    """`TILE` rows from `first_row` by `depth` elements, in `stages` copies."""
+    def __init__(self, tile: Tile, feed: Feed, reader: Reader, rows: int) -> None:
+        self._tile, self._feed, self._reader, self._rows = tile, feed, reader, rows
+        self._kernel, self._pitch = reader.kernel, tile.row_bytes(feed)
+        self._part_bytes = rows * self._pitch
+        self._stage_bytes = self._part_bytes * (feed.parts or 1)
+        self._lds = self._kernel.lds(STAGES * self._stage_bytes)
+        self.is_copied = tile.is_copied(feed)
+        # K may be taken in any order, if both operands agree. With this one, the scales that a
+        # lane gives to a step's scaled MFMAs are neighbours in memory.
+        is_mfma = tile.plan.instruction.op == "scaled_mfma" and not tile.plan.scaled_after
+        self._regrouped = tile.depth // tile.span if is_mfma else 1
 
-    def __init__(
-        self, reader: Reader, plan: Plan, first_row: Value, depth: int, stages: int
-    ) -> None:
-        self._reader, self._plan, self._first_row = reader, plan, first_row
-        self._kernel = kernel = reader.kernel
-        self._bits, self._units = plan.bits(reader.side), depth // UNIT
-        self._pitch = _pitch(plan, reader.side, depth)
-        self._data = kernel.lds(stages * TILE * self._pitch)
-        if plan.block_size:
-            self._blocks = depth // plan.block_size
-            self._scales = kernel.lds(stages * TILE * self._blocks)
-            self._flags = kernel.lds(TILE * self._units)
-        # The row and the unit of each piece that this thread moves. Neighbours share a row.
-        self._pieces = [
-            (kernel.thread // self._units + row, kernel.thread % self._units)
-            for row in range(0, TILE, kernel.threads // self._units)
-        ]
+    def _twist(self, row: Value) -> Value:
+        """What a row's byte offsets are XORed with."""
+        banks, chunks = self._kernel.target.bank_bytes, self._pitch // CHUNK
+        turn = row // max(banks // self._pitch, 1)
+        if self._feed.side.across:  # Neighbouring lanes store rows that are 8 apart.
+            turn ^= row // EDGE
+        if (self._kernel.target.wave, banks, chunks) == (64, 256, 4):
+            turn *= 3  # Rows 0 to 3 and 12 to 15 are served with the next chunk of rows 4 to 11.
+        return turn % chunks * CHUNK
 
-    def fetch(self, step: Value, *, at_edge: bool = False) -> list[Unit]:
-        """Start the global loads of one step along K."""
-        return [
-            self._reader.read(self._first_row + row, step * self._units + unit, at_edge=at_edge)
-            for row, unit in self._pieces
-        ]
+    def _at(
+        self, stage: Value, row: Value, more: int, offset: Value, part: int
+    ) -> tuple[Buffer, Value]:
+        """Byte `offset` of row `row + more`. Rows with one twist share an address register."""
+        period = EDGE * (self._pitch // CHUNK if self._feed.side.across else 1)
+        row += more % period
+        address = row * self._pitch + (offset ^ self._twist(row))
+        base = self._lds.at(dataclasses.replace(address, multiple=math.gcd(offset.multiple, CHUNK)))
+        rest = more // period * period * self._pitch + part * self._part_bytes
+        return base.held().at(stage * self._stage_bytes), self._kernel.constant(rest)
 
-    def fill(self, stage: Value, fetched: Sequence[Unit]) -> None:
-        for (row, unit), piece in zip(self._pieces, fetched, strict=True):
-            row += stage * TILE
-            words = piece.words if self._plan.is_packed else self._reader.as_bf16(piece)
-            self._data.store(row * self._pitch + unit * (UNIT * self._bits // 8), words)
-            if self._plan.block_size:
-                count, scales = UNIT // self._plan.block_size, piece.scales
-                if count > self._reader.side.scales_per_unit:
-                    scales *= 0x0101
-                self._scales.store(row * self._blocks + unit * count, scales.to(integer(8 * count)))
+    def _position(self, offset: Value) -> Value:
+        """Where the byte at `offset` of a row's step goes, before the twist."""
+        groups, block = self._kernel.target.groups, 32 * self._pitch // self._tile.depth
+        offset = _transposed(offset, block, groups, self._regrouped)
+        if self._feed.bits == 6:  # A lane takes both chunks of a block.
+            return _transposed(offset, CHUNK, groups, 2)
+        if self._unit < CHUNK:  # A chunk has a lane's share of two instructions.
+            return _transposed(offset, self._unit, 2, groups)
+        return offset
 
-    def fragment(self, stage: Value, row: Value, k: int, *, is_first: bool) -> Fragment:
-        """This lane's operand for an instruction whose rows start at `row` and whose K at `k`."""
-        target, instruction = self._kernel.target, self._plan.instruction
-        lane, row = self._kernel.thread % target.wave, row + stage * TILE
-        rows, run = instruction.rows if is_first else EDGE, instruction.runs[self._bits]
-        group, size = lane // EDGE, run * self._bits // 8
-        base = (row + lane % EDGE) * self._pitch + group * size
-        # An instruction of 32 rows stacks two operands of 16.
-        runs = [
-            self._data.load(base + (i * self._pitch + j * self._bits // 8), I32[size // 4])
-            for i in range(0, rows, EDGE)
-            for j in range(k, k + instruction.depth, target.groups * run)
-        ]
-        if not (block_size := self._plan.block_size):
-            return Fragment(concatenate(runs))
+    @property
+    def _unit(self) -> int:
+        """The bytes that stay together in a row, which are at most a lane's for one operation."""
+        return min(self._lane_bytes, CHUNK)
 
-        def scales_at(offset: Value) -> Value:
-            return (row + offset) * self._blocks + k // block_size
+    @property
+    def _lane_bytes(self) -> int:
+        return self._pitch * self._tile.span // self._tile.depth // self._kernel.target.groups
 
-        if instruction.op == "scaled_wmma":  # Lane m has every scale of row m.
-            scales = self._scales.load(
-                scales_at(lane % rows), I32[instruction.depth // block_size // 4]
-            )
-        elif instruction.op == "scaled_mfma":  # Group g has block g's, whatever data it holds.
-            scales = self._scales.load(scales_at(lane % EDGE) + group, I8).to(I32)
-        elif is_first:  # The result is scaled, so these are the scales of the lane's results.
-            count = EDGE // target.groups
-            offsets = [scales_at(group * count + i) for i in range(count)]
-            scales = stack([self._scales.load(offset, I8).to(I32) for offset in offsets])
-        else:
-            scales = self._scales.load(scales_at(lane % EDGE), I8).to(I32)
-        return Fragment(concatenate(runs), scales)
+    def copies(self) -> Iterator[Callable[[Value, Value], None]]:
+        """Each starts to copy part of a step to a stage. The twist picks what a lane fetches."""
+        kernel, source, wave = self._kernel, self._reader.source(), self._kernel.target.wave
+        first, block = kernel.uniform(kernel.thread // wave * wave * CHUNK), 4 * self._feed.bits
 
-    # What a matrix instruction does with a NaN scale is not documented. So each thread notes the
-    # ones that pass through it, and the rows that had any are set to NaN at the end.
+        def copy(own: Value, start: int, step: Value, stage: Value) -> None:
+            target = first + stage * self._stage_bytes + start
+            source.copy(step * self._pitch, own, self._lds, target)
 
-    def nan_flags(self, fetched: Sequence[Unit]) -> Value:
-        return stack([self._reader.nan_scales(piece) for piece in fetched])
+        for start in range(0, self._stage_bytes, kernel.threads * CHUNK):
+            row = kernel.thread * CHUNK // self._pitch + start // self._pitch
+            position = kernel.thread * CHUNK % self._pitch ^ self._twist(row)
+            offset = _transposed(position, block, self._regrouped, kernel.target.groups)
+            yield functools.partial(copy, self._reader.offset(row) + offset, start)
 
-    def publish(self, flags: Value) -> None:
-        for i, (row, unit) in enumerate(self._pieces):
-            self._flags.store(row * self._units + unit, (flags[i] > 0).to(I8))
+    def moves(self) -> list[Move]:
+        """This thread's pieces of a step. Neighbouring threads take neighbours in memory."""
+        tile, is_across = self._tile, self._feed.side.across
+        lines, count = tile.piece(self._feed, self._rows)
+        per_line = (self._rows if is_across else tile.depth) // count
+        line, start = (
+            self._kernel.thread // per_line * lines,
+            self._kernel.thread % per_line * count,
+        )
+        others = range(0, tile.depth if is_across else self._rows, tile.threads // per_line * lines)
+        if is_across:
+            return [self._across(line + more, start, lines, count) for more in others]
+        return [self._along(line, more, start, count) for more in others]
 
-    def has_nan(self, row: Value, count: int) -> Value:
-        return self._flags.load(row * self._units, integer(8 * self._units)[count]) > 0
+    def _along(self, row: Value, more: int, k: Value, count: int) -> Move:
+        feed, reader, depth = self._feed, self._reader, self._tile.depth
+        is_scaled, bits = feed.scaling is Scaling.BEFORE, 8 * self._pitch // depth
+
+        def fetch(step: Value, at_edge: bool) -> list[Value]:
+            return reader.piece(row + more, step * depth + k, count, at_edge, is_scaled)
+
+        def store(some: range, part: int, unit: int, stage: Value, piece: list[Value]) -> None:
+            if feed.parts:
+                words = reader.as_bf16(piece, count, some, feed.parts)[part]
+            else:
+                words = piece[0].padded(8) if feed.bits == 6 else piece[0]
+            offset = self._position((k + some.start) // 8 * bits + unit * self._unit)
+            offset = dataclasses.replace(offset, multiple=self._unit)
+            base, rest = self._at(stage, row, more, offset, part)
+            base.store(rest, words.chunks(self._unit // 4)[unit])
+
+        size = 8 if feed.parts and feed.side.bits % 4 == 0 else count
+        ranges = [range(i, i + size) for i in range(0, count, size)]
+        units = range(size * bits // 8 // self._unit)
+        places = itertools.product(ranges, range(feed.parts or 1), units)
+        return Move(fetch, [functools.partial(store, *place) for place in places])
+
+    def _across(self, k: Value, row: Value, lines: int, count: int) -> Move:
+        reader, depth, parts = self._reader, self._tile.depth, self._feed.parts or 1
+
+        def fetch(step: Value, at_edge: bool) -> list[Value]:
+            starts = (step * depth + k + i for i in range(lines))
+            return [x for start in starts for x in reader.piece(row, start, count, at_edge, True)]
+
+        def store(stage: Value, fetched: list[Value]) -> None:
+            size = len(fetched) // lines
+            pieces = (fetched[i : i + size] for i in range(0, len(fetched), size))
+            decoded = [reader.as_bf16(piece, count, range(count), parts) for piece in pieces]
+            for part in range(parts):
+                halves = [line[part].view(I16) for line in decoded]
+                for i in range(count):
+                    base, rest = self._at(stage, row, i, k * 2, part)
+                    base.store(rest, stack([line[i] for line in halves]))
+
+        return Move(fetch, [store])
+
+    def chunks(self, span: int) -> range:
+        """Which of a lane's chunks in a row an operation reads."""
+        start = span * self._lane_bytes
+        return range(start // CHUNK, ceil_div(start + self._lane_bytes, CHUNK))
+
+    def read(self, stage: Value, first_row: Value, row: int, part: int, chunk: int) -> Value:
+        """One of this lane's chunks, from the 16 rows at `first_row + row`."""
+        target = self._kernel.target
+        lane = self._kernel.thread % target.wave
+        offset = (lane // EDGE + chunk * target.groups) * CHUNK
+        base, rest = self._at(stage, first_row + lane % EDGE, row, offset, part)
+        return base.load(rest, I32[4])
+
+    def words(self, span: int, chunks: list[Value]) -> Value:
+        """An operation's operand, from its chunks."""
+        words = concatenate(chunks)
+        if self._feed.bits == 6:
+            return words.take(i for i in range(len(words)) if i % 8 < 6)
+        if self._unit < CHUNK:
+            return words.chunks(self._unit // 4)[span % 2]
+        return words

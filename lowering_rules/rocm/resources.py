@@ -63,7 +63,7 @@ def main_loop(binary: Binary) -> list[str]:
         for i, line in enumerate(lines)
         if "branch" in line and (label := line.split()[-1] + ":") in lines[:i]
     ]
-    return max(loops, key=matrix_instructions, default=[])
+    return max(loops, key=lambda x: (matrix_instructions(x), -len(x)), default=[])
 
 
 def matrix_instructions(lines: list[str]) -> int:

@@ -21,6 +21,13 @@ class Conversions(enum.Enum):
     SCALED_PACKS = "v_cvt_scale_pk8/pk16"
 
 
+class Copies(enum.Enum):
+    """The instruction that copies 16 bytes a lane from global memory to LDS, without waiting."""
+
+    BY_WAVE = "buffer_load_dwordx4 lds"  # The lanes' bytes land one after another.
+    BY_LANE = "global_load_async_to_lds_b128"
+
+
 @dataclasses.dataclass(frozen=True)
 class Instruction:
     """A matrix instruction that adds a `rows` x 16 product over `depth` to f32 accumulators.
@@ -45,7 +52,10 @@ class Instruction:
 class Target:
     name: str
     wave: int
+    compute_units: int
+    # The bytes of LDS in a compute unit, and those that its banks serve at once.
     lds_bytes: int
+    bank_bytes: int
     # Per SIMD: the vector registers of one lane, their allocation unit, and the most waves.
     registers: int
     register_granule: int
@@ -57,6 +67,7 @@ class Target:
     bf16: Instruction
     # Instructions that take packed elements, the preferred one first.
     packed: tuple[Instruction, ...]
+    copies: Copies | None = None
     features: str = ""
 
     @property
@@ -76,7 +87,9 @@ TARGETS: dict[str, Target] = {
         Target(
             name="gfx950",
             wave=64,
+            compute_units=256,
             lds_bytes=160 << 10,
+            bank_bytes=256,
             registers=512,
             register_granule=8,
             max_waves=8,
@@ -84,23 +97,28 @@ TARGETS: dict[str, Target] = {
             conversions=Conversions.SCALED_PAIRS,
             bf16=Instruction("mfma", 32, {16: 8}),
             packed=(Instruction("scaled_mfma", 128, _SCALED_RUNS, EDGE, (32,), ("e8m0",)),),
+            copies=Copies.BY_WAVE,
         ),
         Target(
             name="gfx942",
             wave=64,
+            compute_units=304,
             lds_bytes=64 << 10,
+            bank_bytes=128,
             registers=512,
             register_granule=8,
             max_waves=8,
             elements=("e4m3fnuz", "e5m2fnuz"),
             conversions=Conversions.UNSCALED,
             bf16=Instruction("mfma", 16, {16: 4}),
-            packed=(Instruction("mfma", 32, {8: 8}, EDGE, (32,), ("e8m0",)),),
+            packed=(Instruction("mfma", 32, {8: 8}),),
         ),
         Target(
             name="gfx1250",
             wave=32,
+            compute_units=256,
             lds_bytes=320 << 10,
+            bank_bytes=256,
             registers=1024,
             register_granule=16,
             max_waves=16,
@@ -111,6 +129,7 @@ TARGETS: dict[str, Target] = {
                 Instruction("scaled_wmma", 128, {4: 32}, 32, (32, 16), ("e8m0", "e4m3")),
                 Instruction("scaled_wmma", 128, _SCALED_RUNS, EDGE, (32, 16), ("e8m0", "e4m3")),
             ),
+            copies=Copies.BY_LANE,
             # With 16-bit registers, LLVM 24 cannot assemble some of its own fp8 conversions.
             features="-real-true16",
         ),

@@ -31,6 +31,9 @@ def translate(source: str, output: str, chip: str, wave: int, features: str, too
         options = f"chip={chip} O=3 wave64={str(wave == 64).lower()}"
         passes += f",rocdl-attach-target{{{options} {f'features={features}' if features else ''}}}"
         passes += f',gpu-module-to-binary{{format={output} toolkit="{toolkit}"}}'
+    # By default sums start in VGPRs, and once those run out, the loop is full of moves.
+    options_of_llvm = import_module("flydsl._mlir._mlir_libs._mlirDialectsFly")
+    options_of_llvm.set_llvm_option_bool("amdgpu-mfma-vgpr-form", False)
     with ir.Context() as context:
         context.enable_multithreading(False)
         module = ir.Module.parse(source)

@@ -2,7 +2,7 @@
 
 import re
 
-_TYPE = r"<\d+ x \w+>|float|double|half|bfloat|i\d+"
+_TYPE = r"<\d+ x \w+>|float|double|half|bfloat|i\d+|\bptr\b"
 _SLOT, _TAG_SHIFT, _FIRST_LDS_TAG = 128, 48, 128
 
 _DECLARATIONS = """
@@ -61,7 +61,8 @@ def _definition(declaration, find_intrinsic):
             lines.append(f"%p{i} = getelementptr i8, ptr %slots, i64 {(i + 1) * _SLOT}")
             lines.append(f"store {type} %a{i}, ptr %p{i}, align 1")
         lines.append(f"call void @model_call(i32 {find_intrinsic(name)}, ptr %slots)")
-        body = "\n ".join([*lines, f"%r = load {result}, ptr %slots, align 1", f"ret {result} %r"])
+        ending = [f"%r = load {result}, ptr %slots, align 1", f"ret {result} %r"]
+        body = "\n ".join(lines + (["ret void"] if result == "void" else ending))
     parameters = ", ".join(f"{type} %a{i}" for i, type in enumerate(types))
     return f"define internal {result} @amdgcn.{name}({parameters}) {{\n {body}\n}}"
 

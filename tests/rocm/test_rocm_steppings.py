@@ -37,7 +37,10 @@ def test_the_environment_can_name_it():
 
 @pytest.mark.parametrize(
     ("format", "instruction"),
-    [(mx.mxfp4, "v_wmma_scale_f32_16x16x128_f8f6f4"), (mx.nvfp4, "v_wmma_scale16_f32_16x16x128_f8f6f4")],
+    [
+        (mx.mxfp4, "v_wmma_scale_f32_16x16x128_f8f6f4"),
+        (mx.nvfp4, "v_wmma_scale16_f32_16x16x128_f8f6f4"),
+    ],
     ids=str,
 )
 def test_products_keep_to_the_instructions_that_it_has(gpu, format, instruction):

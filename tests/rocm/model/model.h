@@ -36,9 +36,24 @@ struct Intrinsic {
 // The meaning of `llvm.amdgcn.<name>` on `target`. Empty if the target has no such instruction.
 Intrinsic FindConversion(const std::string& name, const std::string& target);
 Intrinsic FindMatrix(const std::string& name, const std::string& target);
+Intrinsic FindCopy(const std::string& name, const std::string& target);
+
+// Copies to LDS. The bytes may not be touched from the start of one until its thread has waited.
+void StartCopy(int lane, uint64_t from, uint64_t to, int size);  // For a lane of the running wave.
+void MarkCopies();
+void AwaitCopies(int marks_left);
 
 // Stops the running kernel.
 [[noreturn]] void Fault(const std::string& message);
+
+struct Access {
+  uint64_t offset;
+  int size;
+  bool is_store;
+};
+
+// The cycles that bank conflicts add to one access of LDS by every lane of a wave.
+int ExtraCycles(const std::string& target, const std::vector<Access>& lanes);
 
 struct Memory {
   uint8_t* data;
