@@ -21,7 +21,8 @@ def _strict(target: Target) -> Stepping:
     """
     packed = tuple(instruction for instruction in target.packed if instruction.rows == EDGE)
     fields = {field.name: getattr(target, field.name) for field in dataclasses.fields(target)}
-    return Stepping(**fields | {"packed": packed}, chip=f"{target.name}-strict")
+    fields.update(packed=packed)
+    return Stepping(**fields, chip=f"{target.name}-strict")
 
 
 def target_named(name: str) -> Target | None:
