@@ -1,6 +1,9 @@
 """The `jax-mx` command."""
 
 import importlib.metadata
+import json
+import math
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,7 +15,7 @@ import pytest
 import jax_mx as mx
 from jax_mx import cli
 from jax_mx.backend import current_backend
-from jax_mx.cli import check, check_cases
+from jax_mx.cli import check, check_cases, check_machine, check_speed
 
 CASE = "dequantize mxfp4"
 
@@ -20,12 +23,12 @@ CASE = "dequantize mxfp4"
 @pytest.fixture
 def any_device(monkeypatch):
     """Check the tests' platform even on a machine that is set up for ROCm."""
-    monkeypatch.setattr(check, "_why_rocm_is_expected", lambda: None)
+    monkeypatch.setattr(check_machine, "_why_rocm_is_expected", lambda: None)
 
 
 @pytest.fixture
 def not_on_rocm():
-    if check._runs_on_rocm():
+    if check_machine._runs_on_rocm():
         pytest.skip("the default device is a ROCm GPU")
 
 
@@ -109,7 +112,97 @@ def test_check_does_not_pass_when_the_rocm_plugin_fell_back(not_on_rocm, name, c
 
 @pytest.mark.parametrize(
     "text",
-    ["batched", "=ceil", "=rceil", "=even", "saturate=False", "keep_inf", "from f16", "to f16"],
+    [
+        *("batched", "=ceil", "=rceil", "=even", "saturate=False", "keep_inf", "from f16"),
+        *("to f16", "to bf16", "f32 x", "matmul f16 x", "2-D blocks", "with a Hadamard"),
+        *("small tiles", "large tiles", "gradient in x", "gradient in w", "mxfp4 x mxfp4 M=3"),
+        *(f"quantize {format}" for format in dict.fromkeys(mx.formats.FORMATS.values())),
+    ],
 )
 def test_each_option_has_a_case(text):
     assert any(text in case.name for case in check_cases.cases())
+
+
+@pytest.mark.parametrize(
+    "only",
+    [
+        "matmul to",
+        "every bit of f32",
+        "grouped_matmul gradient in w bf16 x mxfp4 M=10",
+        "recipe mxfp8",
+    ],
+)
+def test_each_kind_of_product_is_compared(needs_a_kernel, capsys, only):
+    assert cli.main(["check", "--only", only, "--json"]) == 0
+    assert {case["status"] for case in json.loads(capsys.readouterr().out)["cases"]} == {"ok"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrow_result_may_be_a_neighbour_but_no_further(dtype):
+    expected = np.array([1, 3], dtype)
+    one, two = ((expected.view(np.uint16) + np.uint16(n)).view(dtype) for n in (1, 2))
+    assert check._differing_sums(one, expected) is None
+    assert "2 of 2 values differ" in check._differing_sums(two, expected)
+
+
+def test_json_says_why_nothing_was_checked(not_on_rocm, capsys):
+    with mx.use_backend("auto", rocm_arch="gfx950"):
+        assert cli.main(["check", "--speed", "--json"]) == 2
+    report = json.loads(capsys.readouterr().out)
+    assert report["cases"] == [] and "not a ROCm GPU" in report["summary"]
+
+
+@pytest.fixture
+def speed(needs_a_kernel, monkeypatch, capsys):
+    monkeypatch.setattr(check_speed, "TURN_SECONDS", 0)
+
+    def run(only, *options):
+        status = cli.main(["check", "--speed", "--size", "64", "--only", only, *options])
+        return status, capsys.readouterr().out
+
+    return run
+
+
+def test_speed_prints_versions_kernels_and_ratios(speed):
+    status, report = speed(CASE)
+    (choice,) = mx.explain(mx.dequantize, mx.quantize(np.ones((64, 64), "bfloat16"), mx.mxfp4))
+    assert status == 0 and f"jax {jax.__version__}" in report and "1 timed, 0 fail" in report
+    assert re.search(rf"ok +{CASE} 64x64 +[\d.]+x .* us  {re.escape(choice.kernel)}\n", report)
+
+
+@pytest.mark.parametrize("only", ["matmul mxfp4 x mxfp4 M=16 ", "bf16 x mxfp4 M=8x1 "])
+def test_speed_as_json(speed, only):
+    status, text = speed(only, "--json")
+    report = json.loads(text)
+    (case,) = report["cases"]
+    assert status == 0 and "device" in report["environment"] and only in case["name"]
+    assert 0 < case["least_speedup"] <= case["speedup"] <= case["most_speedup"]
+
+
+def test_a_speedup_is_the_median_of_paired_rounds(monkeypatch):
+    monkeypatch.setattr(check_speed, "ROUNDS", 3)
+    monkeypatch.setattr(check_speed, "_timer", lambda times: iter(times).__next__)
+    assert check_speed.measure([1, 2, 10], [3, 8, 5]) == (2, 5, 3, 0.5, 4)
+
+
+def test_each_race_is_between_results_of_one_size_and_dtype():
+    def result(make_call):
+        def call():
+            function, arguments = make_call()
+            return function(*arguments)
+
+        x = jax.eval_shape(call)
+        return math.prod(x.shape), x.dtype
+
+    races = list(check_speed.races(64))
+    assert len({race.name for race in races}) == len(races)
+    for race in races:
+        assert result(race.ours) == result(race.dense), race.name
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"), [(["--size", "64"], "Add --speed"), (["--speed", "--size", "0"], "64")]
+)
+def test_a_bad_size_is_refused(options, advice, capsys):
+    assert cli.main(["check", *options]) == 1
+    assert advice in capsys.readouterr().err

@@ -1,89 +1,53 @@
 """Compare every kernel with the portable lowering, on this machine's default device.
 
-The report is meant to be pasted into a bug ticket. The exit status is 0 if all agree, 1 if any
-kernel differs or fails, and 2 if no kernel ran, or if ROCm is expected and is not in use.
+With --speed, time the main kernels against dense bf16 instead. Either report is meant to be pasted
+into a ticket. The exit status is 0 if all is well, 1 if any kernel differs or fails, and 2 if no
+kernel ran, or if ROCm is expected and is not in use.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
-import importlib.metadata
-import os
-import platform
-import re
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_mx as mx
-from jax_mx.backend import ROCM_ARCHS, current_backend
-from jax_mx.cli.check_cases import Case, cases
+from jax_mx.cli import check_machine, check_speed, output
+from jax_mx.cli.check_cases import cases
+from jax_mx.cli.check_inputs import Case
 from jax_mx.lowering_rules.dispatch import Declined
-from jax_mx.lowering_rules.explain import Explanation, explain, outcome_of
-from jax_mx.lowering_rules.rocm import linker, selection
+from jax_mx.lowering_rules.explain import explain, outcome_of
 
 # Of the largest result. Summing in f32 costs about 1e-6, and one misplaced element about 1e-2.
 PRODUCT_TOLERANCE = 1e-4
 
-_PACKAGES = r"jax|jaxlib|jax[-_](rocm|cuda).*|flydsl|ml[-_]dtypes|numpy"
-_ROCM_PLUGINS = r"jax[-_]rocm.*"
-_VARIABLES = r"JAX_MX_.*|JAX_PLATFORMS|XLA_FLAGS|ROCM_PATH|HSA_OVERRIDE_GFX_VERSION"
+_SPEED_LEGEND = (
+    "A ratio is the time of dense bf16 over that of the kernel, so above 1 the kernel is faster.\n"
+    "It is the median of {} paired rounds; then come its range, and the two times. A conversion\n"
+    "is paired with negating the bf16 array.\n"
+)
+
+# One line of the report: a `status` ("ok", "FAIL" or "skip"), a `detail`, and perhaps a timing.
+Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--only", metavar="TEXT", default="", help="run the cases whose name contains TEXT"
+    add = parser.add_argument
+    add("--only", metavar="TEXT", default="", help="run the cases whose name contains TEXT")
+    add("--speed", action="store_true", help="time the main kernels against dense bf16")
+    add(
+        "--size",
+        metavar="N",
+        type=int,
+        help="with --speed, the side of the matrices (default: 8192, or 1024 on a CPU)",
     )
-
-
-def _installed(pattern: str) -> list[str]:
-    packages = {
-        f"{package.name} {package.version}"
-        for package in importlib.metadata.distributions()
-        if re.fullmatch(pattern, package.name or "")
-    }
-    return sorted(packages)
-
-
-def _default_device() -> Any:
-    (device,) = jax.device_put(np.float32(0)).devices()
-    return device
-
-
-def _runs_on_rocm() -> bool:
-    try:
-        return _default_device() in jax.local_devices(backend="rocm")
-    except RuntimeError:
-        return False
-
-
-def _why_rocm_is_expected() -> str | None:
-    if architecture := current_backend().rocm_arch:
-        return f"the architecture {architecture} is named (JAX_MX_ROCM_ARCH)"
-    if plugins := _installed(_ROCM_PLUGINS):
-        return f"a ROCm plugin is installed ({', '.join(plugins)})"
-    return None
-
-
-def _environment() -> dict[str, str]:
-    device = _default_device()
-    facts = {
-        "jax-mx": mx.__version__,
-        "python": f"{platform.python_version()} on {platform.platform()}",
-        "packages": ", ".join(_installed(_PACKAGES)),
-        "device": f"{device.device_kind} ({device.platform}), 1 of {jax.local_device_count()}",
-    }
-    if architectures := selection.device_architectures():
-        facts["architecture"] = ", ".join(sorted(architectures))
-        try:
-            facts["linker"] = str(linker.find().path)
-        except linker.NoLinker as error:
-            facts["linker"] = str(error)
-    return facts | {k: v for k, v in sorted(os.environ.items()) if re.fullmatch(_VARIABLES, k)}
+    add("--json", action="store_true", help="print the report as JSON")
 
 
 def _execute(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -102,8 +66,11 @@ def _differing_bits(actual: np.ndarray, expected: np.ndarray) -> str | None:
 
 
 def _differing_sums(actual: np.ndarray, expected: np.ndarray) -> str | None:
-    bound = PRODUCT_TOLERANCE * np.nanmax(np.abs(expected))
-    wrong = np.argwhere(~np.isclose(actual, expected, rtol=0, atol=bound, equal_nan=True))
+    # Sums that differ a little may round to neighbours in a narrow dtype.
+    step = float(jnp.finfo(expected.dtype).eps)
+    actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    bound = PRODUCT_TOLERANCE * np.abs(expected[np.isfinite(expected)]).max()
+    wrong = np.argwhere(~np.isclose(actual, expected, rtol=step, atol=bound, equal_nan=True))
     if not len(wrong):
         return None
     i = tuple(wrong[0].tolist())
@@ -122,60 +89,83 @@ def _difference(case: Case, arguments: tuple[Any, ...]) -> str | None:
     return next(filter(None, (compare(np.asarray(x), np.asarray(y)) for x, y in pairs)), None)
 
 
-def _usual_backend() -> AbstractContextManager[None]:
-    """The "auto" backend, with this machine's AMD GPU opted in."""
-    own = next((name for name in ROCM_ARCHS if selection.device_architectures() == {name}), None)
-    return mx.use_backend("auto", rocm_arch=current_backend().rocm_arch or own)
+def _lowering(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Row:
+    """The kernels of a call, or why one is missing."""
+    choices = explain(function, *arguments)
+    if refusals := [x for x in map(outcome_of, choices) if isinstance(x, Declined)]:
+        # A warning marks a kernel that should have been there.
+        worst = max(refusals, key=lambda refusal: refusal.warn)
+        return {"status": "FAIL" if worst.warn else "skip", "detail": worst.reason}
+    kernels = dict.fromkeys(choice.kernel for choice in choices if choice.kernel)
+    return {"status": "ok", "detail": ", ".join(kernels)}
 
 
-def _kernels(choices: Explanation) -> str:
-    return ", ".join(choice.kernel for choice in choices if choice.kernel)
-
-
-def _outcomes(case: Case) -> Iterator[tuple[str, str]]:
-    """A status and a detail for each kernel that the case can get."""
+def _compare(case: Case) -> Row:
     arguments = case.make_arguments()
-    with _usual_backend():
-        choices = explain(case.function, *arguments)
-    for outcome in map(outcome_of, choices):
-        if isinstance(outcome, Declined):  # A warning marks a kernel that should have been there.
-            yield "FAIL" if outcome.warn else "skip", outcome.reason
-            return
-    checked = set()
-    for backend in (_usual_backend, lambda: mx.use_backend("kernel")):
-        with backend():
-            kernels = _kernels(explain(case.function, *arguments))
-            if kernels in checked:
-                continue
-            checked.add(kernels)
-            difference = _difference(case, arguments)
-        yield ("FAIL", f"{kernels}: {difference}") if difference else ("ok", kernels)
+    row = _lowering(case.function, arguments)
+    if row["status"] == "ok" and (difference := _difference(case, arguments)):
+        return {"status": "FAIL", "detail": f"{row['detail']}: {difference}"}
+    return row
+
+
+def _time(race: check_speed.Race) -> Row:
+    call = race.ours()
+    row = _lowering(*call)
+    return row | check_speed.measure(call, race.dense())._asdict() if row["status"] == "ok" else row
+
+
+def _rows(arguments: argparse.Namespace) -> Iterator[Row]:
+    if arguments.speed:
+        races = check_speed.races(arguments.size or check_speed.default_size())
+        jobs = {race.name: functools.partial(_time, race) for race in races}
+    else:
+        jobs = {case.name: functools.partial(_compare, case) for case in cases()}
+    for name in (name for name in jobs if arguments.only in name):
+        try:
+            with mx.use_backend("auto"):
+                row = jobs[name]()
+        except Exception as error:  # One broken kernel must not hide the state of the others.
+            row = {"status": "FAIL", "detail": f"{type(error).__name__}: {error}"}
+        yield {"name": name, **row}
+
+
+def _line(row: Row) -> str:
+    timing = ""
+    if "speedup" in row:
+        timing = "{speedup:6.2f}x  ({least_speedup:5.2f} to {most_speedup:5.2f})".format(**row)
+        timing += f"  {row['seconds'] * 1e6:9.1f} us  {row['dense_seconds'] * 1e6:9.1f} us  "
+    return f"{row['status']:4}  {row['name']:52}  {timing}{row['detail']}"
+
+
+def _summary(arguments: argparse.Namespace, counts: collections.Counter[str]) -> str:
+    if not counts:
+        return f"No case has {arguments.only!r} in its name. Try --only quantize or --only matmul."
+    verb = "timed" if arguments.speed else "agree"
+    return f"{counts['ok']} {verb}, {counts['FAIL']} fail, {counts['skip']} have no kernel here."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for name, value in _environment().items():
-        print(f"{name}: {value}")
-    print()
-    if (reason := _why_rocm_is_expected()) and not _runs_on_rocm():
-        print(
-            f"Nothing was checked: {reason}, but the default device is "
-            f"{_default_device().device_kind}, not a ROCm GPU. Run with JAX_PLATFORMS=rocm to see "
-            "why JAX does not use one."
-        )
-        return 2
-    counts: collections.Counter[str] = collections.Counter()
-    for case in (case for case in cases() if arguments.only in case.name):
-        try:
-            outcomes = list(_outcomes(case))
-        except Exception as error:  # One broken kernel must not hide the state of the others.
-            outcomes = [("FAIL", f"{type(error).__name__}: {error}")]
-        for status, detail in outcomes:
-            counts[status] += 1
-            print(f"{status:4}  {case.name:52}  {detail}", flush=True)
-    if not counts:
-        print(f"No case has {arguments.only!r} in its name. Try --only quantize or --only matmul.")
-    else:
-        print(
-            f"\n{counts['ok']} agree, {counts['FAIL']} fail, {counts['skip']} have no kernel here."
-        )
+    if arguments.size is not None and not arguments.speed:
+        raise ValueError("--size sets the matrices that --speed times. Add --speed, or drop it.")
+    if arguments.size is not None and arguments.size < 64:
+        raise ValueError(f"--size must be at least 64, got {arguments.size}.")
+
+    def say(text: str) -> None:
+        if not arguments.json:
+            print(text, flush=True)
+
+    environment, refusal = check_machine.environment(), check_machine.why_not_checked()
+    say("".join(f"{name}: {value}\n" for name, value in environment.items()))
+    rows = []
+    if not refusal:
+        if arguments.speed:
+            say(_SPEED_LEGEND.format(check_speed.ROUNDS))
+        for row in _rows(arguments):
+            rows.append(row)
+            say(_line(row))
+    counts = collections.Counter(row["status"] for row in rows)
+    summary = refusal or _summary(arguments, counts)
+    say(f"\n{summary}" if rows else summary)
+    if arguments.json:
+        output.print_json({"environment": environment, "cases": rows, "summary": summary})
     return 1 if counts["FAIL"] else 0 if counts["ok"] else 2
