@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from jax_mx.formats import E8M0_DTYPE, Element, Encoding, float_element
-from jax_mx.lowering_rules.rocm.values import F32, I16, I32, Type, Value, integer, select, stack
+from jax_mx.lowering_rules.rocm.values import F32, I8, I16, I32, Type, Value, integer, select, stack
 
 SIGN, EXPONENT, QUIET_NAN = 0x80000000, 0x7F800000, 0x7FC00000
 
@@ -73,6 +73,45 @@ def unpack(words: Value, bits: int, count: int) -> Value:
         code = words[word] >> shift
         codes.append(code | (words[word + 1] << (32 - shift)) if shift + bits > 32 else code)
     return stack(codes) & ((1 << bits) - 1)
+
+
+def pack(codes: Value, bits: int) -> Value:
+    """The bit string of i32 codes of at most 8 bits, in words."""
+    if bits == 8:
+        return codes.to(I8).padded(len(codes) + -len(codes) % 4).view(I32)
+    words: list[Value] = []
+    for i in range(len(codes)):
+        if (shift := i * bits % 32) == 0:
+            words.append(codes[i])
+            continue
+        words[-1] |= codes[i] << shift
+        if shift + bits > 32:
+            words.append(codes[i] >> (32 - shift))
+    return stack(words)
+
+
+def binade_of(magnitude: Value, element: Element) -> Value:
+    """The bits of the power of two that sets the element's spacing at `magnitude`."""
+    return (magnitude.view(I32) & EXPONENT).at_least((127 + element.emin) << 23)
+
+
+def encode(values: Value, element: Element) -> Value:
+    """The i32 codes nearest to `values`, ties to even, saturated. That of NaN is meaningless.
+
+    Adding a number whose last bit is worth one step rounds, and leaves the count of steps there.
+    """
+    spare_bits = 23 - element.mantissa_bits
+    if element.encoding is Encoding.INTEGER:  # A negative count borrows from the added half.
+        total = values.at_least(-element.max).at_most(element.max) + 1.5 * 2.0**spare_bits
+        return total.view(I32) & ((1 << element.bits) - 1)
+    magnitude = abs(values).at_most(element.max)
+    binade = binade_of(magnitude, element)
+    large = binade + (spare_bits << 23)
+    steps = (magnitude + large.view(F32)).view(I32) - large
+    # The leading one, and a carry out of the mantissa, step into the next exponent by themselves.
+    codes = ((binade - ((127 + element.emin) << 23)) >> spare_bits) + steps
+    signed = codes | ((values.view(I32) >> (32 - element.bits)) & element.sign_bit)
+    return select(codes.equals(0), 0, signed) if element.encoding is Encoding.FNUZ else signed
 
 
 def decode(codes: Value, element: Element) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jax_mx.formats import E8M0_BIAS, Element
 from jax_mx.lowering_rules.rocm import codes
-from jax_mx.lowering_rules.rocm.builder import Unsupported, intrinsic
+from jax_mx.lowering_rules.rocm.builder import intrinsic
 from jax_mx.lowering_rules.rocm.codes import E8M0, Exponent, mlir_type
 from jax_mx.lowering_rules.rocm.memory import ceil_div
 from jax_mx.lowering_rules.rocm.targets import Conversions, Target
@@ -20,11 +20,6 @@ from jax_mx.lowering_rules.rocm.values import (
 )
 
 _AMD_NAMES = {"e4m3": "fp8", "e5m2": "bf8", "e2m3": "fp6", "e3m2": "bf6", "e2m1": "fp4"}
-
-
-def require_native(target: Target, element: Element) -> None:
-    if not target.is_native(element):
-        raise Unsupported(f"{target.name} has no instruction that converts to {element}")
 
 
 def _chunk(target: Target, element: Element) -> int:
@@ -50,9 +45,11 @@ def narrow(target: Target, values: Value, element: Element, scale: Exponent | No
     The codes are meaningless for NaN, under a NaN scale, and for an infinity under a scale that
     takes the element's range past f32's. `rounding.encode` covers those.
     """
-    require_native(target, element)
-    if scale is not None and target.conversions is Conversions.UNSCALED:
+    is_native = target.is_native(element)
+    if scale is not None and (target.conversions is Conversions.UNSCALED or not is_native):
         values, scale = values * scale.reciprocal(), None
+    if not is_native:
+        return codes.pack(codes.encode(values, element), element.bits)
     if element.bits != 4:  # Only fp4 is known to saturate in hardware.
         limit = element.max if scale is None else scale.value() * element.max
         values = values.at_least(-limit).at_most(limit)
@@ -63,6 +60,9 @@ def narrow(target: Target, values: Value, element: Element, scale: Exponent | No
 def _narrow(target: Target, values: Value, element: Element, scale: Exponent | None) -> Value:
     words, by = len(values) * element.bits // 32, _carrier(scale, values)
     if target.conversions is Conversions.SCALED_PACKS:
+        # Sources differ on whether this reads the exponent or divides by the whole f32. The exact
+        # power of two, which for exponent 0 is the subnormal 0x00400000, is right either way.
+        by = by if scale is None else scale.value()
         name = f"amdgcn.cvt.scalef32.pk{len(values)}.{_AMD_NAMES[element.name]}.f32"
         return intrinsic(name, I32[words if words > 1 else None], values, by).splat(words)
     if element.bits == 6:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jax_mx.formats import Element
 from jax_mx.lowering_rules.rocm import codes, convert
 from jax_mx.lowering_rules.rocm.builder import Builder
-from jax_mx.lowering_rules.rocm.codes import EXPONENT, SIGN, Exponent
+from jax_mx.lowering_rules.rocm.codes import SIGN, Exponent
 from jax_mx.lowering_rules.rocm.memory import IndexMap
 from jax_mx.lowering_rules.rocm.targets import Target
 from jax_mx.lowering_rules.rocm.values import F32, I8, I32, Value, select, stack
@@ -63,8 +63,7 @@ def stochastic(values: Value, element: Element, random: Value) -> Value:
     agree with other backends. After this, a conversion to nearest is exact.
     """
     magnitude = abs(values).at_most(2.0 ** (element.emax + 1))
-    binade = (magnitude.view(I32) & EXPONENT).at_least((127 + element.emin) << 23)
-    step = binade - (element.mantissa_bits << 23)
+    step = codes.binade_of(magnitude, element) - (element.mantissa_bits << 23)
     # Negating the exponent of `step` gives its reciprocal.
     fixed_point = (magnitude * (((254 + FRACTION_BITS) << 23) - step).view(F32)).to(I32)
     steps = (fixed_point + (random >> (32 - FRACTION_BITS))) >> FRACTION_BITS

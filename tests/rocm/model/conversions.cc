@@ -8,6 +8,13 @@ namespace {
 // Of an f32 scale, only the exponent bits count.
 double ScaleOperand(Call call, int i) { return E8m0(call.get<uint32_t>(i) >> 23 & 255); }
 
+// Sources differ on whether gfx1250 divides by the whole f32. Where that matters, the scale is NaN,
+// under which `Narrow` gives junk.
+double UndisputedScale(Call call, int i) {
+  const double scale = ScaleOperand(call, i);
+  return call.get<float>(i) == scale ? scale : kNan;
+}
+
 void Narrow(const Format& f, Call call, int index, float x, double scale) {
   f.Put(call.result(), index, std::isnan(scale) ? kJunk : f.Nearest(x / scale));
 }
@@ -61,7 +68,7 @@ Intrinsic Conversion(const std::string& name, const std::string& target, const F
   const std::string pack = "pk" + std::to_string(count) + ".";
   if (target == "gfx1250" && name == "cvt.scalef32." + pack + n + ".f32") {
     return Lane([&f, count](Call c) {
-      for (int j = 0; j < count; ++j) Narrow(f, c, j, c.get<float>(0, j), ScaleOperand(c, 1));
+      for (int j = 0; j < count; ++j) Narrow(f, c, j, c.get<float>(0, j), UndisputedScale(c, 1));
     });
   }
   if (target == "gfx1250" && name == "cvt.scale." + pack + "f32." + n) {
