@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from jax_mx import compat
 from jax_mx.lowering_rules.mesh import auto, explicit
-from jax_mx.primitives import base
+from jax_mx.primitives import base, hadamard
 from jax_mx.primitives.sharding import mesh_of
 from jax_mx.products import passes
 
@@ -49,6 +49,9 @@ class Candidate(NamedTuple):
     selectors: Mapping[Primitive, Selector]
     opaque: bool
     """Whether XLA cannot see into them, so that it can neither partition nor export them."""
+    rotates: bool = False
+    """Whether they are asked about a primitive with a `rotation`. If none takes it, the rotation
+    and the primitive are lowered one after the other."""
 
 
 # Told of each choice: the primitive, its operands' types, and the outcome.
@@ -94,7 +97,15 @@ def _lower(
     """Each branch but the last binds primitives again, on operands that are nearer to a kernel."""
     # A user's stricter promotion rules are meant for the user's code.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        if (run := _expansion(primitive, ctx.avals_in, ctx.avals_out, params)) is None:
+        run = _expansion(primitive, ctx.avals_in, ctx.avals_out, params)
+        if params.get("rotation") is not None:
+            candidates = [each for each in candidates or () if each.rotates]
+            # On Explicit axes, it is each shard's shape that a kernel takes or declines.
+            if not candidates or (
+                run is None and not _is_fused(primitive, candidates, ctx, params)
+            ):
+                run = base.on_leaves(functools.partial(hadamard.unfused, primitive))
+        if run is None:
             ctx = compat.as_varying(ctx)
             outcome, opaque = _choose(primitive, candidates, ctx, params)
             if (observe := observer.get()) is not None:
@@ -107,6 +118,15 @@ def _lower(
             else:
                 run = base.on_leaves(outcome.run if isinstance(outcome, Kernel) else portable)
         return mlir.lower_fun(run, primitive.multiple_results)(ctx, *args, **params)
+
+
+def _is_fused(
+    primitive: Primitive,
+    candidates: Sequence[Candidate],
+    ctx: mlir.LoweringRuleContext,
+    params: dict[str, Any],
+) -> bool:
+    return isinstance(_choose(primitive, candidates, compat.as_varying(ctx), params)[0], Kernel)
 
 
 def _choose(
@@ -135,7 +155,7 @@ def _choose(
     if not any(candidate.opaque for candidate in candidates):
         refusals.append(Declined("this platform has no kernel for it"))
     reason = ", and ".join(refusal.reason for refusal in refusals)
-    if backend == "kernel":
+    if backend == "kernel" and params.get("rotation") is None:
         raise ValueError(
             f"{base.name_of(primitive)}: the 'kernel' backend was asked for, but {reason}. "
             "The 'auto' backend lowers this to StableHLO."

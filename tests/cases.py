@@ -66,6 +66,15 @@ def random_floats(shape, dtype=F32, seed=0):
     return np.frombuffer(np.random.default_rng(seed).bytes(size), dtype).reshape(shape).copy()
 
 
+def any_scales(format, shape):
+    """Stored scales of every size, with zero and NaN among them."""
+    if format.scale == "f32":
+        scales = np.abs(random_floats(shape))
+        scales.flat[:3] = 0, np.nan, 2.0**-140
+        return np.where(np.isfinite(scales), scales, np.float32(np.nan))
+    return np.resize(np.arange(256 if format.scale == "e8m0" else 128, dtype=np.uint8), shape)
+
+
 def normal(shape, dtype=F32, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 

@@ -14,22 +14,13 @@ X = cases.normal((3, 40))
 F32_SCALES = mx.Format("int4", 8, "f32")
 
 
-def any_scales(format, shape):
-    """Stored scales of every size, with zero and NaN among them."""
-    if format.scale == "f32":
-        scales = np.abs(cases.random_floats(shape))
-        scales.flat[:3] = 0, np.nan, 2.0**-140
-        return np.where(np.isfinite(scales), scales, np.float32(np.nan))
-    return np.resize(np.arange(256 if format.scale == "e8m0" else 128, dtype=np.uint8), shape)
-
-
 CASES = [(mx.mxfp4, -1), (mx.nvfp4, 0), (F32_SCALES, -1), (mx.mxint8, 0), (mx.mxfp6_e2m3, -1)]
 
 
 @pytest.mark.parametrize(("format", "axis"), sweep(CASES, always=CASES[:3]), ids=str)
 def test_elements_are_rounded_under_any_stored_scale(backend, format, axis):
     x = np.moveaxis(cases.hard_blocks(format)[:, :-3], -1, axis)
-    stored = any_scales(format, (x.size // x.shape[axis], 2))
+    stored = cases.any_scales(format, (x.size // x.shape[axis], 2))
     finite = np.isfinite(oracle.blocks(x, format.block_size, axis)).all(-1)
     nan = {"e8m0": 255, "e4m3": 0x7F, "f32": np.nan}[format.scale]
     options = {"axis": axis, "key": cases.KEY}

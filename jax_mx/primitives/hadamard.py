@@ -1,17 +1,22 @@
-"""The block Hadamard transform."""
+"""The block Hadamard transform, alone and as the first step of another primitive.
+
+A primitive with the parameter `rotation` takes signs as its second operand. Unless that parameter
+is None it reads `rotate(x)` in place of `x`, so that a kernel need not write the rotated values.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 from jax_mx import checks
 from jax_mx.primitives import base, noise, sharding
-from jax_mx.primitives.sharding import Split
+from jax_mx.primitives.sharding import Labels, Split
 from jax_mx.recipe import Hadamard
 
 
@@ -65,7 +70,7 @@ def fixed_signs(rotation: Hadamard) -> np.ndarray | None:
 
 def rotate(x: jax.Array, axis: int, size: int, signs: Any, dtype: Any = None) -> jax.Array:
     """`hadamard` along a negative `axis`. By default the result is left in f32 or better."""
-    length = (x.shape[axis] + size - 1) // size * size
+    length = Rotation(axis, size).shape(x.shape)[axis]
     dtype = checks.work_dtype(x.dtype) if dtype is None else dtype
     params = {"axis": axis, "size": size, "length": length, "dtype": dtype}
     return base.bind(hadamard_p, x, signs, inverse=False, **params)
@@ -75,6 +80,40 @@ def unrotate(x: jax.Array, axis: int, size: int, signs: Any, length: int, dtype:
     """Undo `rotate` for an axis that had `length` values. This is also its transpose."""
     params = {"axis": axis, "size": size, "length": length, "dtype": dtype}
     return base.bind(hadamard_p, x, signs, inverse=True, **params)
+
+
+class Rotation(NamedTuple):
+    """The static arguments of `rotate`."""
+
+    axis: int
+    size: int
+
+    def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the rotated values, in which a ragged run is padded."""
+        length = (shape[self.axis] + self.size - 1) // self.size * self.size
+        return (*shape[: self.axis], length, *shape[self.axis :][1:])
+
+
+def rotated_type(x: Any, rotation: Rotation | None) -> ShapedArray:
+    """The type of the values that a primitive reads."""
+    if rotation is None:
+        return sharding.result_type([x], x.dtype)
+    sharding.require_whole_blocks("hadamard", x, *rotation, "run")
+    return sharding.result_type([x], checks.work_dtype(x.dtype), rotation.shape(x.shape))
+
+
+def unfused(
+    primitive: Primitive, x: jax.Array, signs: Any, *others: Any, rotation: Rotation, **params: Any
+) -> Any:
+    """What a primitive with a `rotation` stands for."""
+    return base.bind(primitive, rotate(x, *rotation, signs), None, *others, rotation=None, **params)
+
+
+def sign_labels(signs: Any) -> Labels:
+    """For a `Split` in which the axes of `x` are labelled by their numbers."""
+    if signs is None:
+        return []
+    return [*(None if n == 1 else i for i, n in enumerate(signs.shape[:-1])), None]
 
 
 def _hadamard_type(
@@ -92,12 +131,7 @@ def _hadamard_split(
 
     labels, label = range(x.ndim), axis % x.ndim
     pieces = {label: sharding.whole(length, size) if length == x.shape[axis] else 1}
-    of_signs = (
-        []
-        if signs is None
-        else [*(None if n == 1 else i for i, n in enumerate(signs.shape[:-1])), None]
-    )
-    return Split([labels, of_signs], [labels], pieces, localize=localize)
+    return Split([labels, sign_labels(signs)], [labels], pieces, localize=localize)
 
 
 def _hadamard_jvp(primals: Any, tangents: Any, **params: Any) -> Any:

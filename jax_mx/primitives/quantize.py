@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jax_mx.backend import current_backend
 from jax_mx.formats import Format, as_format, as_scale_rule
 from jax_mx.primitives import base, noise, sharding
 from jax_mx.primitives.block_scales import stored_scales
+from jax_mx.primitives.hadamard import Rotation, rotate, rotated_type, sign_labels
 from jax_mx.primitives.sharding import Split, result_type, spec_of
 from jax_mx.primitives.tensor_scale import check_positive, computed_tensor_scale, without_nan
 
@@ -59,15 +61,41 @@ def quantize(
     >>> q.scales.tolist(), mx.dequantize(q).tolist()
     ([127], [6.0, 1.0])
     """
-    (x, tensor_scale, *others), params = _arguments(
+    operands, params = _arguments(
         "quantize", x, format, axis, scale_rule, key, scales, tensor_scale, block_rows
     )
-    format, axis = as_format("quantize", format), params["axis"]
+    return _packed(operands, params, straight_through)
+
+
+def quantize_rotated(
+    x: jax.Array,
+    format: Format,
+    *,
+    axis: int,
+    size: int,
+    signs: Any,
+    scale_rule: str | None = None,
+    key: jax.Array | None = None,
+    block_rows: int = 1,
+    straight_through: bool = False,
+) -> MXArray:
+    """`quantize` of `rotate(x, axis, size, signs)`, in one step where a kernel does both."""
+    operands, params = _arguments(
+        "quantize", x, format, axis, scale_rule, key, None, None, block_rows, size, signs
+    )
+    return _packed(operands, params, straight_through)
+
+
+def _packed(operands: tuple[Any, ...], params: dict[str, Any], straight_through: bool) -> MXArray:
+    x, signs, tensor_scale = operands[:3]
+    format, axis, rotation = params["format"], params["axis"], params["rotation"]
     source = lax.stop_gradient(x) if straight_through else x
-    data, stored = base.bind(quantize_p, source, tensor_scale, *others, **params)
-    carrier = jnp.moveaxis(x, axis, -1) if straight_through else None
-    length = None if x.shape[axis] % format.block_size == 0 else x.shape[axis]
-    return MXArray(data, stored, tensor_scale, carrier, format, x.dtype, axis, length)
+    data, stored = base.bind(quantize_p, source, *operands[1:], **params)
+    values, carrier = rotated_type(x, rotation), None
+    if straight_through:
+        carrier = jnp.moveaxis(rotate(x, axis, rotation.size, signs) if rotation else x, axis, -1)
+    length = None if values.shape[axis] % format.block_size == 0 else values.shape[axis]
+    return MXArray(data, stored, tensor_scale, carrier, format, values.dtype, axis, length)
 
 
 def fake_quantize(
@@ -106,13 +134,15 @@ def _arguments(
     scales: Any,
     tensor_scale: Any,
     block_rows: int,
+    run: int | None = None,
+    signs: Any = None,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Check the user's options, and return the primitive's operands and parameters."""
     x = checks.wide_array(operation, "x", x)
     sharding.require_summed(operation, x)
     format = as_format(operation, format)
     axis = checks.axis_from_end(operation, axis, x.shape)
-    rows = to_stored(x.shape, axis)[:-1]
+    rows, rotation = to_stored(x.shape, axis)[:-1], None if run is None else Rotation(axis, run)
     checks.require_static(operation, block_rows=block_rows)
     if not isinstance(block_rows, int | np.integer) or block_rows < 1:
         raise ValueError(f"{operation}: block_rows must be a positive integer, got {block_rows!r}.")
@@ -133,26 +163,37 @@ def _arguments(
         check_positive(operation, given)
         tensor_scale = without_nan(sharding.unmarked(lax.stop_gradient(tensor_scale)))
     elif is_computed:
-        tensor_scale = per_row(operation, computed_tensor_scale(x, format), format, rows)
+        computed = computed_tensor_scale(x, format, rotation, signs)
+        tensor_scale = per_row(operation, computed, format, rows)
     if tensor_scale is not None:
         spec = jax.P(*to_stored(spec_of(x), axis)[:-1])
         tensor_scale = sharding.resharded(tensor_scale, sharding.mesh_of(x), spec)
-    seed, strides = noise.seed_and_strides(operation, key, x.shape)
-    return (x, tensor_scale, scales, seed), {
+    seed, strides = noise.seed_and_strides(operation, key, rotated_type(x, rotation).shape)
+    return (x, signs, tensor_scale, scales, seed), {
         "format": format,
         "axis": axis,
         "scale_rule": as_scale_rule(operation, format, scale_rule, key is not None),
         "block_rows": int(block_rows),
+        "rotation": rotation,
         "is_computed": is_computed,
         "strides": strides,
         "backend": current_backend(),
     }
 
 
-def _blocks(x: ShapedArray, *, format: Format, axis: int, block_rows: int, **_: Any) -> Any:
-    """By axis, how many values share a scale."""
+def _blocks(
+    x: ShapedArray,
+    *,
+    format: Format,
+    axis: int,
+    block_rows: int,
+    rotation: Rotation | None,
+    **_: Any,
+) -> Any:
+    """By axis, how many values share a scale or are rotated together."""
     *others, last = to_stored(range(x.ndim), axis)
-    return {last: format.block_size} | ({others[-1]: block_rows} if block_rows > 1 else {})
+    size = math.lcm(format.block_size, rotation.size if rotation else 1)
+    return {last: size} | ({others[-1]: block_rows} if block_rows > 1 else {})
 
 
 def _fake_quantize_type(
@@ -166,7 +207,7 @@ def _fake_quantize_type(
 def _quantize_type(x: ShapedArray, *others: Any, **params: Any) -> list[ShapedArray]:
     _fake_quantize_type(x, operation="quantize", **params)
     format, axis = params["format"], params["axis"]
-    *rows, length = to_stored(x.shape, axis)
+    *rows, length = to_stored(rotated_type(x, params["rotation"]).shape, axis)
     sizes, spec = extents(format, length), jax.P(*to_stored(spec_of(x), axis))
     return [
         result_type([x], jnp.uint8, (*rows, sizes["data"]), spec),
@@ -174,16 +215,18 @@ def _quantize_type(x: ShapedArray, *others: Any, **params: Any) -> list[ShapedAr
     ]
 
 
-def _fake_quantize_split(x: ShapedArray, *others: Any, **params: Any) -> Split:
+def _fake_quantize_split(x: ShapedArray, signs: Any, *others: Any, **params: Any) -> Split:
     axes = range(x.ndim)
     stored = to_stored(axes, params["axis"])
     pieces = {i: sharding.whole(x.shape[i], size) for i, size in _blocks(x, **params).items()}
-    return noise.seeded(others[-1], [axes, stored, stored], [axes], pieces=pieces)
+    return noise.seeded(
+        others[-1], [axes, sign_labels(signs), stored, stored], [axes], pieces=pieces
+    )
 
 
 def _quantize_split(*operands: Any, **params: Any) -> Split:
     split = _fake_quantize_split(*operands, **params)
-    return split._replace(results=[split.operands[1]] * 2)
+    return split._replace(results=[split.operands[2]] * 2)
 
 
 def _quantize_jvp(primals: Any, tangents: Any, **_: Any) -> Any:
@@ -200,7 +243,8 @@ def _fake_quantize_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.
     return base.bind(fake_quantize_p, *primals, **params), tangents[0]
 
 
-# The operands are x and, each if there is one, the tensor scale per row, stored scales and a seed.
+# The operands are x and, each if there is one, the signs of `rotation`, the tensor scale per row,
+# stored scales and a seed. Only `quantize_p` is given a rotation, which is along `axis`.
 # `is_computed` says that the tensor scale is finite and at least MIN_TENSOR_SCALE.
 quantize_p = base.define("mx_quantize", _quantize_type, _quantize_split, multiple_results=True)
 base.define_jvp(quantize_p, _quantize_jvp)

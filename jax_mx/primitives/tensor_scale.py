@@ -13,13 +13,16 @@ from jax.core import ShapedArray
 from jax_mx.backend import current_backend
 from jax_mx.formats import Format
 from jax_mx.primitives import base
-from jax_mx.primitives.sharding import Split, result_type, spec_of
+from jax_mx.primitives.hadamard import Rotation, sign_labels
+from jax_mx.primitives.sharding import Split, result_type, spec_of, whole
 
 
-def computed_tensor_scale(x: jax.Array, format: Format) -> jax.Array:
+def computed_tensor_scale(
+    x: jax.Array, format: Format, rotation: Rotation | None = None, signs: Any = None
+) -> jax.Array:
     """`max(A / (448 * M), 2^-117)`, for the largest finite magnitude A and element M."""
     params = {"element": format.element, "batch_ndim": 0, "backend": current_backend()}
-    return base.bind(tensor_scale_p, lax.stop_gradient(x), **params)
+    return base.bind(tensor_scale_p, lax.stop_gradient(x), signs, rotation=rotation, **params)
 
 
 def check_positive(operation: str, tensor_scale: Any) -> None:
@@ -44,13 +47,17 @@ def without_nan(tensor_scale: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(tensor_scale), jnp.inf, tensor_scale)
 
 
-def _tensor_scale_type(x: ShapedArray, *, batch_ndim: int, **_: Any) -> ShapedArray:
+def _tensor_scale_type(x: ShapedArray, signs: Any, *, batch_ndim: int, **_: Any) -> ShapedArray:
     return result_type([x], jnp.float32, x.shape[:batch_ndim], jax.P(*spec_of(x)[:batch_ndim]))
 
 
-def _tensor_scale_split(x: ShapedArray, *, batch_ndim: int, **_: Any) -> Split:
+def _tensor_scale_split(
+    x: ShapedArray, signs: Any, *, batch_ndim: int, rotation: Rotation | None, **_: Any
+) -> Split:
+    runs = [rotation] if rotation else []
+    pieces: Any = {axis % x.ndim: whole(x.shape[axis], size) for axis, size in runs}
     # The scale grows with the largest magnitude, so the tensor's is the largest of the shards'.
-    return Split([range(x.ndim)], [range(batch_ndim)], combine=lax.pmax)
+    return Split([range(x.ndim), sign_labels(signs)], [range(batch_ndim)], pieces, combine=lax.pmax)
 
 
 def _batched(*, batch_ndim: int, **params: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ from jax_mx.backend import Backend, restore_backend
 from jax_mx.checks import work_dtype
 from jax_mx.primitives import base, hadamard, sharding
 from jax_mx.primitives.dequantize import dequantize, widened
-from jax_mx.primitives.quantize import quantize
+from jax_mx.primitives.quantize import quantize, quantize_rotated
 from jax_mx.products import axes
 from jax_mx.products.primitive import contract, product_type
 from jax_mx.products.reverse_mode import last_derivative, reverse_only
@@ -78,17 +79,22 @@ def _prepared(
     """Rotate and quantize `x` along a negative `axis`, as one operand of the product `name`."""
     _require_keys(recipe, name, keys)
     product, operation = getattr(recipe, name), f"dot_general, in its {name} product"
+    quantizer = (product.lhs, product.rhs)[side]
+    convert: Callable[..., MXArray] = quantize
     if product.hadamard:
-        sharding.require_whole_blocks(operation, x, axis, product.hadamard.size, "Hadamard run")
-        values = widened(x) if isinstance(x, MXArray) else x
-        x = hadamard.rotate(values, axis, product.hadamard.size, _signs(recipe, name, keys))
-    if (quantizer := (product.lhs, product.rhs)[side]) is None:
+        size, signs = product.hadamard.size, _signs(recipe, name, keys)
+        sharding.require_whole_blocks(operation, x, axis, size, "Hadamard run")
+        x = widened(x) if isinstance(x, MXArray) else x
+        if quantizer is None:
+            return hadamard.rotate(x, axis, size, signs)
+        convert = functools.partial(quantize_rotated, size=size, signs=signs)
+    if quantizer is None:
         return x
     assert not isinstance(x, MXArray)
     sharding.require_whole_blocks(operation, x, axis, quantizer.format.block_size)
     # In square blocks, an operand of the forward product is rounded as it was there.
     source = "forward" if quantizer.square_blocks and PRODUCTS[name][side] != Y else name
-    return quantize(
+    return convert(
         x,
         quantizer.format,
         axis=axis,

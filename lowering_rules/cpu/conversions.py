@@ -97,7 +97,9 @@ def scaling_extf(x: jax.Array, scale: jax.Array, **params: Any) -> jax.Array:
     return _cast(x, scale, None, **params)
 
 
-def tensor_scale(x: jax.Array, *, batch_ndim: int, backend: Backend, **params: Any) -> jax.Array:
+def tensor_scale(
+    x: jax.Array, signs: None, *, batch_ndim: int, backend: Backend, **params: Any
+) -> jax.Array:
     result = ShapeDtypeStruct(x.shape[:batch_ndim], np.float32)
     largest = library.call("largest", result, [x], backend)
     return scales.tensor_scale(largest, batch_ndim=batch_ndim, **params)
@@ -115,7 +117,7 @@ def _quantize(
     backend: Backend,
     **_: Any,
 ) -> Any:
-    x, _tensor_scale, given, seed = operands
+    x, _signs, _tensor_scale, given, seed = operands
     return library.call(
         "quantize",
         results,

@@ -21,7 +21,7 @@ from jax_mx.primitives.noise import Strides
 
 # A floor on each squared error. It keeps subnormals out of the sum, and it stands between the
 # multiplication and the addition, so that no compiler fuses them and changes the rounding.
-_MIN_SQUARED_ERROR = 2.0**-100
+MIN_SQUARED_ERROR = 2.0**-100
 
 
 def _grouped(x: jax.Array, size: int) -> jax.Array:
@@ -68,7 +68,7 @@ def _least_squares(
         weight = weight._replace(exponent=weight.exponent - weight.exponent[:1])
     error = softfloat.write(quotient, np.float32) - nearest
     error *= softfloat.write(weight, np.float32)[..., None]
-    total = _sum_by_halves(jnp.maximum(error * error, _MIN_SQUARED_ERROR))
+    total = _sum_by_halves(jnp.maximum(error * error, MIN_SQUARED_ERROR))
     total = _over_rows(total, block_rows, _sum_by_halves)
     best, least = scales[0], total[0]
     for i in range(1, len(candidates)):
@@ -79,6 +79,7 @@ def _least_squares(
 
 def _codes_and_scales(
     x: jax.Array,
+    _signs: Any,
     per_row: jax.Array | None,
     given: jax.Array | None,
     seed: jax.Array | None,
@@ -157,7 +158,7 @@ def fake_quantize(
     x: jax.Array, *others: jax.Array, format: Format, axis: int, **params: Any
 ) -> jax.Array:
     codes, scales = _codes_and_scales(x, *others, format=format, axis=axis, **params)
-    return _values(codes, scales, others[0], format, axis, x.shape[axis], x.dtype)
+    return _values(codes, scales, others[1], format, axis, x.shape[axis], x.dtype)
 
 
 def dequantize(q: MXArray, *, dtype: np.dtype, **_: Any) -> jax.Array:

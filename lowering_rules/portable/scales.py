@@ -51,7 +51,9 @@ def _in_f32(largest: Number) -> Number:
     return largest.finite()._replace(negative=False)
 
 
-def tensor_scale(x: jax.Array, *, element: Element, batch_ndim: int, **_: Any) -> jax.Array:
+def tensor_scale(
+    x: jax.Array, signs: None = None, *, element: Element, batch_ndim: int, **_: Any
+) -> jax.Array:
     codes = magnitude_codes(x)
     finite = jnp.where(codes > codes.dtype.type(float_element(x.dtype).max_code), 0, codes)
     largest = jnp.max(finite, axis=range(batch_ndim, x.ndim), initial=0)

@@ -17,7 +17,7 @@ from jax_mx.products.primitive import product_p
 
 register_rocm_archs(TARGETS)
 
-# XLA's own reduction is one pass over the input, so NVFP4 needs no kernel for this step.
+# XLA's own reduction is one pass over the input, so only rotated values need a kernel for this.
 REDUCTIONS = Candidate(
     {tensor_scale_p: lambda *_, **__: Kernel("XLA reduction", scales.tensor_scale)}, opaque=False
 )
@@ -26,6 +26,7 @@ KERNELS = Candidate(
         saturating_cast_p: conversion_rules.saturating_cast,
         scaling_truncf_p: conversion_rules.scaling_truncf,
         scaling_extf_p: conversion_rules.scaling_extf,
+        tensor_scale_p: conversion_rules.tensor_scale,
         quantize_p: conversion_rules.quantize,
         fake_quantize_p: conversion_rules.fake_quantize,
         dequantize_p: conversion_rules.dequantize,
@@ -34,4 +35,5 @@ KERNELS = Candidate(
         outer_p: product_rules.outer,
     },
     opaque=True,
+    rotates=True,
 )

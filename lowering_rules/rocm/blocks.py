@@ -1,8 +1,7 @@
-"""The kernels that quantize and dequantize. A thread holds one whole block in registers."""
+"""The kernels that quantize and dequantize. Buffers are declared in the order of the operands."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,137 +9,76 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jax_mx.array import MXArray
-from jax_mx.formats import E4M3, E8M0_BIAS, E8M0_NAN, Format, largest_exponent, largest_factor
-from jax_mx.lowering_rules.rocm import codes, convert, rounding
-from jax_mx.lowering_rules.rocm.builder import Buffer, Builder, Program, Unsupported
-from jax_mx.lowering_rules.rocm.codes import EXPONENT, QUIET_NAN, SIGN, Exponent, bits_of
-from jax_mx.lowering_rules.rocm.memory import Run, Tail, ceil_div
-from jax_mx.lowering_rules.rocm.rounding import Noise, Rounding
+from jax_mx.formats import Format
+from jax_mx.lowering_rules.rocm import codes
+from jax_mx.lowering_rules.rocm.builder import Program, Unsupported
+from jax_mx.lowering_rules.rocm.pieces import PIECE, Pieces
+from jax_mx.lowering_rules.rocm.rotation import load_rotated
+from jax_mx.lowering_rules.rocm.rounding import Noise
+from jax_mx.lowering_rules.rocm.scale_rules import Scaling, magnitudes
 from jax_mx.lowering_rules.rocm.targets import Target
-from jax_mx.lowering_rules.rocm.values import F32, I32, Value, select
+from jax_mx.lowering_rules.rocm.values import F32, Value, concatenate, stack
+from jax_mx.primitives.hadamard import Rotation, rotated_type
 from jax_mx.primitives.noise import Strides
 
-THREADS = 256
-MAX_BLOCK_SIZE = 128
-# For where each element also needs random bits or, along any axis but the last, an address.
-MAX_COSTLY_BLOCK_SIZE = 32
+
+def _piece_size(block_size: int, run: int) -> int:
+    """Whole runs of a rotation, which are either whole blocks or an even part of one."""
+    if run % block_size == 0:
+        return run
+    if block_size % run:
+        raise Unsupported(f"blocks of {block_size} and Hadamard runs of {run} do not nest")
+    sizes = range(max(8, run), max(PIECE, run) + 1, max(8, run))
+    return max(size for size in sizes if block_size % size == 0)
 
 
-class _Blocks:
-    """The blocks of a wide array `[outer, length, inner]`, stored as `[outer, inner, blocks]`.
-
-    Neighbouring threads take neighbours in the wide array, which has most of the bytes.
-    """
+class _Blocks(Pieces):
+    """Pieces that each hold `held` blocks, or a part of one."""
 
     def __init__(
-        self, name: str, target: Target, shape: Sequence[int], axis: int, format: Format
+        self,
+        name: str,
+        target: Target,
+        shape: Sequence[int],
+        axis: int,
+        format: Format,
+        size: int,
+        block_rows: int = 1,
     ) -> None:
-        self._format, self._size, length = format, math.prod(shape), shape[axis]
-        self._inner = inner = math.prod(shape[axis:][1:])
-        if format.block_size > (limit := MAX_BLOCK_SIZE if inner == 1 else MAX_COSTLY_BLOCK_SIZE):
-            raise Unsupported(f"along this axis, a block of more than {limit} overflows registers")
-        self._rows, blocks = self._size // length, format.blocks(length)
-        self._count = self._rows * blocks
-        name = f"{name}_{format.element}"
-        self.kernel = kernel = Builder(name, target, ceil_div(self._count, THREADS), THREADS)
-        index = kernel.workgroup * THREADS + kernel.thread
-        outer, block, column = index // (inner * blocks), index // inner % blocks, index % inner
-        self.is_active = index < self._count
-        self.first = (outer * length + block * format.block_size) * inner
-        if inner > 1:
-            self.first += column
-        self._tail = Tail(block.equals(blocks - 1), length % format.block_size)
-        self._row = outer * inner + column
-        self._stored = self._row * blocks + block
+        self._format, self.held = format, max(size // format.block_size, 1)
+        share = max(format.block_size // size, 1)
+        count = -(-format.blocks(shape[axis]) // self.held) * share
+        layout = {"size": size, "count": count, "share": share, "block_rows": block_rows}
+        super().__init__(name, target, shape, axis, **layout)
 
-    def wide(self, dtype: np.dtype) -> Run:
-        """Declare the wide array as the next argument, and find this thread's part."""
-        buffer, count = self.kernel.buffer(self._size * dtype.itemsize), self._format.block_size
-        offset = self.first * dtype.itemsize
-        return Run(buffer, bits_of(dtype), offset, count, self._inner, self._tail)
+    def scaling(self) -> Scaling:
+        """The next argument is the tensor scale, if the format has one."""
+        tensor_scale = None
+        if self._format.has_tensor_scale:
+            tensor_scale = self.kernel.buffer(4 * self.rows).load(self.place.row * 4, F32)
+        return Scaling(self.kernel.target, self._format, tensor_scale)
 
-    def data(self) -> Run:
-        size = self._format.block_bytes
-        return Run(self.kernel.buffer(self._count * size), 8, self._stored * size, size)
+    def load_codes(self) -> Value:
+        return self.packed(self._format.element.bits, self.size).load()
 
-    def scale(self) -> Run:
-        size = self._format.scale_dtype.itemsize
-        return Run(self.kernel.buffer(self._count * size), 8 * size, self._stored * size, 1)
+    def load_scale(self) -> Value:
+        return self.packed(8 * self._format.scale_dtype.itemsize, 1, self._share).load()[0]
 
-    def tensor_scales(self) -> Buffer | None:
-        return self.kernel.buffer(4 * self._rows) if self._format.has_tensor_scale else None
-
-    def tensor_scale(self, buffer: Buffer | None) -> Value | None:
-        return buffer.load(self._row * 4, F32) if buffer else None
-
-
-def _e8m0_scale(largest: Value, source: np.dtype, format: Format, rule: str) -> Value:
-    """Each rule is a threshold on the mantissa, and adding `carry` turns that into an exponent."""
-    element = format.element
-    top_mantissa = int((element.max / 2.0**element.emax - 1) * 2**23)
-    carry = {
-        "floor": 0,
-        "ceil": 2**23 - 1,
-        "rceil": 2**23 - 1 - top_mantissa,
-        "even": 2 ** (22 - element.mantissa_bits),
-    }[rule]
-    code = ((largest + carry) >> 23).at_least(element.emax) - element.emax
-    return code.at_most(E8M0_BIAS + largest_exponent(element, source))
-
-
-def _e4m3_scale(target: Target, ratio: Value, round_up: bool) -> Value:
-    ratio = abs(ratio).at_most(E4M3.max)
-    code = convert.narrow(target, ratio.splat(1), E4M3, None)[0] & 0xFF
-    if round_up:
-        code += (codes.decode(code, E4M3) < ratio).to(I32)
-    return code.at_least(1)
-
-
-def _encode(
-    target: Target,
-    values: Value,
-    source: np.dtype,
-    format: Format,
-    rule: str,
-    tensor_scale: Value | None,
-    random: Value | None,
-) -> tuple[Value, Value]:
-    """The packed codes of a block, and the bits of its scale."""
-    element = format.element
-    largest = (values.view(I32) & (SIGN - 1)).largest()
-    if format.scale == "e8m0":
-        scale, nan = _e8m0_scale(largest, source, format, rule), E8M0_NAN
-        words = rounding.encode_finite(target, values, element, Exponent.from_e8m0(scale), random)
-    else:
-        exact = largest.view(F32) / element.max
-        if tensor_scale is None:
-            scale = exact.view(I32).at_most(int(largest_factor(element.max).view(np.int32)))
-            divisor, nan = scale.view(F32), QUIET_NAN
-        else:
-            scale = _e4m3_scale(target, exact / tensor_scale, random is not None)
-            divisor, nan = codes.decode(scale, E4M3) * tensor_scale, E4M3.nan_code
-        divisor = select(divisor.equals(0), 1, divisor)
-        words = Rounding(target, element).encode(rounding.quotient(values, divisor), None, random)
-    is_finite = largest < EXPONENT
-    return select(is_finite, words, 0), select(is_finite, scale, nan)
-
-
-def _decode(
-    target: Target, words: Value, scale: Value, format: Format, tensor_scale: Value | None
-) -> Value:
-    element, count = format.element, format.block_size
-    if format.scale == "e8m0":
-        return convert.widen(target, words, element, count, Exponent.from_e8m0(scale))
-    values = convert.widen(target, words, element, count)
-    if tensor_scale is None:
-        return values * scale.view(F32)
-    return values * codes.decode(scale, E4M3) * tensor_scale
+    def store_packed(self, words: Value, scales: Value) -> None:
+        bits, count = 8 * self._format.scale_dtype.itemsize, len(words)
+        both = concatenate([words, scales if bits == 32 else codes.pack(scales, bits)])
+        both, place = self.in_packed_order(both)
+        with self.kernel.when(place.is_active):
+            self.packed(self._format.element.bits, self.size, 1, place).store(both[:count])
+            with self.kernel.when((place.piece % self._share).equals(0)):
+                self.packed(bits, self.held, self._share, place).store(both[count:])
 
 
 def _quantize(
     name: str,
     target: Target,
     x: ShapedArray,
+    signs: ShapedArray | None,
     _tensor_scale: Any,
     given: Any,
     seed: Any,
@@ -149,33 +87,43 @@ def _quantize(
     axis: int,
     scale_rule: str,
     block_rows: int,
+    rotation: Rotation | None,
     strides: Strides | None,
     **_: Any,
 ) -> Program:
-    if scale_rule == "mse":
-        raise Unsupported("the 'mse' scale rule has no ROCm kernel")
-    if given is not None:
-        raise Unsupported("given scales have no ROCm kernel")
-    if block_rows > 1:
-        raise Unsupported("blocks of several rows have no ROCm kernel")
-    if strides is not None and format.block_size > MAX_COSTLY_BLOCK_SIZE:
-        raise Unsupported(
-            f"with a key, a block of more than {MAX_COSTLY_BLOCK_SIZE} overflows registers"
-        )
-    blocks = _Blocks(name, target, x.shape, axis, format)
-    source, tensor_scales = blocks.wide(x.dtype), blocks.tensor_scales()
-    noise = None if strides is None else Noise(blocks.kernel, x.shape, seed.shape, strides)
-    with blocks.kernel.when(blocks.is_active):
-        count, tensor_scale = format.block_size, blocks.tensor_scale(tensor_scales)
-        values = codes.decode_dtype(codes.unpack(source.load(), source.bits, count), x.dtype)
-        random = noise.along(blocks.first, count, strides[axis]) if noise and strides else None
-        words, scale = _encode(target, values, x.dtype, format, scale_rule, tensor_scale, random)
-        if name == "quantize":
-            blocks.data().store(words)
-            blocks.scale().store(scale.splat(1))
-        else:
-            values = _decode(target, words, scale, format, tensor_scale)
-            blocks.wide(x.dtype).store(codes.wide_words(values, x.dtype))
+    source, size = (
+        rotated_type(x, rotation),
+        _piece_size(format.block_size, rotation.size if rotation else 1),
+    )
+    if scale_rule == "mse":  # The order of its sum leaves no part of a block to another thread.
+        size = max(size, format.block_size)
+    if size > format.block_size and format.block_bytes % 4:
+        raise Unsupported(f"a Hadamard run has several blocks of {format}, which split words")
+    title = f"{name}_{format.element}" + (f"_hadamard{rotation.size}" if rotation else "")
+    blocks = _Blocks(title, target, x.shape, axis, format, size, block_rows)
+    values, scaling = load_rotated(blocks, x, signs, rotation), blocks.scaling()
+    scale = None if given is None else blocks.load_scale()
+    randoms: Sequence[Value | None] = [None] * blocks.held
+    if strides is not None:
+        noise = Noise(blocks.kernel, source.shape, seed.shape, strides)
+        random = noise.along(blocks.first(source.shape[axis]), size, strides[axis])
+        randoms = random.chunks(size // blocks.held)
+
+    def encode(values: Value, random: Value | None) -> tuple[Value, Value]:
+        largest = blocks.across_pieces(magnitudes(values).largest()).largest()
+        largest = blocks.across_rows(largest).largest()
+        if scale is not None:
+            return scaling.encode(values, largest, scale, random)
+        best, *others = scaling.candidates(largest, source.dtype, scale_rule, random is not None)
+        if others:
+            best = scaling.least_squares(values, [best, *others], blocks.across_rows)
+        return scaling.encode(values, largest, best, random)
+
+    words, scales = zip(*map(encode, values.chunks(size // blocks.held), randoms), strict=True)
+    if name == "quantize":
+        blocks.store_packed(concatenate(words), stack(scales))
+    else:
+        blocks.store_wide(scaling.decode(words[0], scales[0], size), x.dtype)
     return blocks.kernel.finish()
 
 
@@ -188,10 +136,8 @@ def fake_quantize(target: Target, *operands: Any, **params: Any) -> Program:
 
 
 def dequantize(target: Target, q: MXArray, dtype: np.dtype) -> Program:
-    format, blocks = q.format, _Blocks("dequantize", target, q.shape, q.axis, q.format)
-    with blocks.kernel.when(blocks.is_active):
-        words, scale = blocks.data().load(), blocks.scale().load()[0]
-        tensor_scale = blocks.tensor_scale(blocks.tensor_scales())
-        values = _decode(target, words, scale, format, tensor_scale)
-        blocks.wide(dtype).store(codes.wide_words(values, dtype))
+    format, size = q.format, _piece_size(q.format.block_size, 1)
+    blocks = _Blocks(f"dequantize_{format.element}", target, q.shape, q.axis, format, size)
+    words, scale = blocks.load_codes(), blocks.load_scale()
+    blocks.store_wide(blocks.scaling().decode(words, scale, size), dtype)
     return blocks.kernel.finish()

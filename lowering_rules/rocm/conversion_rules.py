@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,12 @@ from jax_mx.array import MXArray, extents, to_stored
 from jax_mx.lowering_rules.dispatch import Selector
 from jax_mx.lowering_rules.matrices import buffers
 from jax_mx.lowering_rules.portable import packing as bit_strings
-from jax_mx.lowering_rules.portable import softfloat
-from jax_mx.lowering_rules.rocm import blocks, elementwise
+from jax_mx.lowering_rules.portable import scales, softfloat
+from jax_mx.lowering_rules.rocm import blocks, elementwise, rotation
 from jax_mx.lowering_rules.rocm.builder import Program
 from jax_mx.lowering_rules.rocm.selection import Prepared, selector
 from jax_mx.lowering_rules.rocm.targets import Target
+from jax_mx.primitives.hadamard import rotated_type
 
 _FP4 = jnp.float4_e2m1fn
 
@@ -55,8 +57,17 @@ scaling_extf = _elementwise(elementwise.scaling_extf)
 
 
 @selector
+def tensor_scale(target: Target, x: ShapedArray, signs: Any, **params: Any) -> Prepared:
+    """That of rotated values. `REDUCTIONS` is asked first, and takes every other."""
+    program, batch = rotation.largest(target, x, signs, **params), x.shape[: params["batch_ndim"]]
+    maxima = _single((*batch, program.sizes[-1] // 4 // math.prod(batch)), jnp.float32)
+    return program, lambda call, *operands: scales.tensor_scale(call(operands, maxima)[0], **params)
+
+
+@selector
 def quantize(target: Target, x: ShapedArray, *others: ShapedArray, **params: Any) -> Prepared:
-    format, (*rows, length) = params["format"], to_stored(x.shape, params["axis"])
+    format, shape = params["format"], rotated_type(x, params["rotation"]).shape
+    *rows, length = to_stored(shape, params["axis"])
     sizes = extents(format, length)
     results = [
         *_single((*rows, sizes["data"]), jnp.uint8),

@@ -19,6 +19,13 @@ NATIVE = [
     *(("gfx950", format) for format in (*CUSTOM, mx.Format("e2m3", 8))),
     *(("gfx942", format) for format in FNUZ),
 ]
+# The target has no instruction for these elements.
+FOREIGN = [
+    *(("gfx942", format) for format in (*OCP, mx.mxint8)),
+    *(("gfx950", format) for format in (FNUZ[0], mx.mxint4)),
+    *(("gfx1250", format) for format in (FNUZ[1], mx.mxint2)),
+]
+FP8_128 = CUSTOM[2]
 slow = pytest.mark.slow
 
 
@@ -34,14 +41,14 @@ def check(gpu, arch, x, format, *, fake=False, **options):
         assert_same_leaves(actual, oracle.quantize(x, format, key=key, **options))
 
 
-@pytest.mark.parametrize(("arch", "format"), NATIVE, ids=str)
+@pytest.mark.parametrize(("arch", "format"), [*NATIVE, *FOREIGN], ids=str)
 def test_quantize_matches_on_hard_blocks(gpu, arch, format):
     check(gpu, arch, cases.hard_blocks(format), format)
 
 
 @pytest.mark.parametrize("rule", ["ceil", "rceil", "even"])
 def test_scale_rules(gpu, rule):
-    for format in (mx.mxfp4, mx.mxfp8):
+    for format in (mx.mxfp4, mx.mxfp8, mx.mxint4):
         check(gpu, "gfx950", cases.hard_blocks(format), format, scale_rule=rule)
 
 
@@ -55,6 +62,8 @@ def test_scale_rules(gpu, rule):
         ("gfx1250", mx.mxfp6_e2m3, F16, None),
         ("gfx1250", mx.mxfp4, F32, KEY),
         ("gfx942", FNUZ[0], BF16, KEY),
+        ("gfx942", mx.nvfp4, BF16, KEY),
+        ("gfx950", mx.mxint8, F16, KEY),
     ],
     ids=str,
 )
@@ -64,10 +73,11 @@ def test_fake_quantize_matches_on_hard_blocks(gpu, arch, format, dtype, key):
 
 @slow
 @pytest.mark.parametrize("dtype", cases.WIDE, ids=str)
-@pytest.mark.parametrize(("arch", "format"), NATIVE, ids=str)
+@pytest.mark.parametrize("format", cases.FORMATS, ids=str)
+@pytest.mark.parametrize("arch", ARCHS)
 def test_every_format_source_and_rounding(gpu, arch, format, dtype):
     x = cases.hard_blocks(format, dtype, seed=1)
-    check(gpu, arch, x, format, key=KEY if format.block_size <= 32 else None)
+    check(gpu, arch, x, format, key=KEY)
     check(gpu, arch, x, format, fake=True)
 
 
@@ -88,6 +98,99 @@ def test_any_axis_and_ragged_lengths(gpu, shape, axis, format, dtype):
     q = packed(x, format, axis=axis)
     expected = oracle.dequantize(q, format, axis=axis, length=shape[axis], dtype=dtype)
     assert_same_bits(gpu.run("gfx950", mx.dequantize, q), expected)
+
+
+def spread(shape, dtype):
+    """Values of many sizes, so that a scale shows which it saw, and two that are not finite."""
+    x = np.ldexp(cases.normal(shape), np.random.default_rng(1).integers(-9, 9, shape))
+    x.flat[[x.size // 3, -1]] = np.nan, -np.inf
+    return x.astype(dtype)
+
+
+SHARED_SCALES = [
+    ("gfx950", (40, 300), -1, mx.nvfp4, 16),
+    ("gfx942", (70, 90), 0, mx.nvfp4, 16),
+    ("gfx1250", (2, 37, 70), -1, mx.mxfp8, 32),
+    ("gfx1250", (2, 40, 3, 7), 1, mx.mxfp6_e2m3, 3),
+    ("gfx950", (130, 170), -1, FP8_128, 128),
+    ("gfx950", (170, 70), 0, FP8_128, 1),
+    ("gfx942", (5, 1100), -1, mx.Format("e2m3", 1048), 2),
+]
+MORE_SHARED_SCALES = [
+    ("gfx942", (170, 130), 0, FP8_128, 128),
+    ("gfx1250", (3, 300, 2), 1, mx.Format("int4", 256), 1),
+    ("gfx1250", (50, 9), 0, mx.Format("e3m2", 40, "e4m3"), 1000),
+    ("gfx950", (4, 33, 1), 1, mx.mxfp4, 4),
+    ("gfx950", (3, 35, 20), -1, mx.mxint2, 17),
+]
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape", "axis", "format", "block_rows"),
+    [*SHARED_SCALES, *(pytest.param(*case, marks=slow) for case in MORE_SHARED_SCALES)],
+    ids=str,
+)
+def test_blocks_that_span_threads(gpu, arch, shape, axis, format, block_rows):
+    options = {"axis": axis, "block_rows": block_rows}
+    check(gpu, arch, spread(shape, BF16), format, key=KEY, **options)
+    check(gpu, arch, spread(shape, F32), format, fake=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "axis", "key"),
+    [
+        ("gfx950", mx.mxfp6_e2m3, -1, None),
+        ("gfx1250", mx.mxfp4, 0, KEY),
+        ("gfx942", mx.nvfp4, 0, None),
+        ("gfx950", FP8_128, -1, KEY),
+    ],
+    ids=str,
+)
+def test_elements_are_rounded_under_any_given_scale(gpu, arch, format, axis, key):
+    x = np.moveaxis(cases.hard_blocks(format)[:, :-3], -1, axis)
+    stored = cases.any_scales(format, (x.size // x.shape[axis], 2))
+    finite = np.isfinite(oracle.blocks(x, format.block_size, axis)).all(-1)
+    nan = stored.dtype.type({"e8m0": 255, "e4m3": 0x7F, "f32": np.nan}[format.scale])
+    options = {"axis": axis, "key": key, "tensor_scale": 0.3 if format.has_tensor_scale else None}
+    dtype = {"e8m0": oracle.E8M0, "e4m3": oracle.DTYPES["e4m3"], "f32": F32}[format.scale]
+    given = np.moveaxis(stored.view(dtype), -1, axis)
+    actual = gpu.run(
+        arch, lambda x, s: mx.quantize(x, format, scales=s, **options), x, given, backend="auto"
+    )
+    assert f"quantize_{format.element}" in gpu.kernels
+    expected = oracle.quantize(x, format, scales=np.where(finite, stored, nan), **options)
+    assert_same_leaves(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "axis", "block_rows"),
+    [
+        ("gfx950", mx.mxfp4, -1, 1),
+        ("gfx1250", mx.nvfp4, 0, 16),
+        ("gfx942", mx.Format("int4", 24), -1, 3),
+        pytest.param("gfx950", CUSTOM[1], 0, 1, marks=slow),
+        *(pytest.param(arch, f, -1, 1, marks=slow) for arch in ARCHS for f in cases.NAMED_FORMATS),
+    ],
+    ids=str,
+)
+@np.errstate(all="ignore")
+def test_mse_finds_the_least_error(gpu, arch, format, axis, block_rows):
+    x = np.moveaxis(cases.hard_blocks(format)[:, :-3], -1, axis)
+    options = {"axis": axis, "block_rows": block_rows}
+    options["tensor_scale"] = np.float32(0.01) if format.has_tensor_scale else None
+
+    def function(x):
+        return mx.quantize(x, format, scale_rule="mse", **options)
+
+    q = gpu.run(arch, function, x)
+    best = oracle.quantize(x, format, scale_rule="mse", **options).scales
+    errors = options | {"tensor_scale": q.tensor_scale}
+    found, least = (oracle.squared_errors(x, s, format, **errors) ** 0.5 for s in (q.scales, best))
+    # The library sums in f32, so a near-tie may go the other way, but alike on every backend.
+    norm = np.linalg.norm(oracle.blocks(oracle.widen(x), format.block_size, axis), axis=-1)
+    assert np.all((q.scales == best) | (abs(found - least) <= 2.0**-20 * least + 2.0**-22 * norm))
+    assert_same_leaves(q, oracle.quantize(x, format, scales=q.scales, **options))
+    assert_same_leaves(q, function(x))
 
 
 def test_a_divisor_that_underflows(gpu):
@@ -125,7 +228,7 @@ def test_dequantize_every_code_under_every_scale(gpu, arch, format):
     assert_same_bits(gpu.run(arch, mx.dequantize, q), oracle.dequantize(q, format))
 
 
-@pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
+@pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("format", [mx.mxfp4, mx.mxfp8, mx.nvfp4], ids=str)
 def test_edge_cases_of_quantizing(gpu, arch, format):
     table = [case for case in cases.QUANTIZE_CASES if case.format == format]

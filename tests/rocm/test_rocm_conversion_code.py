@@ -10,6 +10,7 @@ import pytest
 
 import jax_mx as mx
 from jax_mx.lowering_rules.rocm import resources
+from jax_mx.primitives.quantize import quantize_rotated
 
 FNUZ = mx.Format("e4m3fnuz")
 E4M3, E8M0, FP4 = jnp.float8_e4m3fn, jnp.float8_e8m0fnu, jnp.float4_e2m1fn
@@ -148,12 +149,23 @@ def test_fp6_conversions_do_not_overwrite_their_sources(compiled, format):
 
 def test_ocp_fp8_never_reaches_a_fnuz_instruction(compiled):
     for function, *args in (
+        (lambda x: mx.fake_quantize(x, mx.mxfp8), array()),
+        (lambda x: mx.quantize(x, mx.nvfp4), array()),
         (mx.dequantize, operand(mx.mxfp8)),
         (mx.dequantize, operand(mx.nvfp4)),
         (mx.scaling_extf, array(jnp.float8_e5m2), array(E4M3, (4096, 1))),
         (lambda a, b: a @ b.T, operand(mx.mxfp8), operand(mx.mxfp8_e5m2)),
     ):
         assert not re.search(r"\bv_\w*(fp8|bf8)", compiled("gfx942", function, *args)[1])
+
+
+@pytest.mark.parametrize("arch", modelled.ARCHS)
+def test_a_rotation_rounds_its_products_before_it_adds_them(compiled, arch):
+    def function(x, signs):
+        return quantize_rotated(x, mx.mxfp8, axis=-1, size=32, signs=signs)
+
+    text = compiled(arch, function, array(jnp.bfloat16), array(bool, (32,)))[1]
+    assert not re.search(r"v_\w*(fma|mad|mac)\w*_f32", text)
 
 
 QUICK_AWKWARD = {("gfx942", 2)}

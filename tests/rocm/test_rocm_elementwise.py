@@ -17,6 +17,12 @@ NATIVE = [
     ("gfx942", "e4m3fnuz"),
     ("gfx942", "e5m2fnuz"),
 ]
+# The target has no instruction for these.
+FOREIGN = [
+    *(("gfx942", element) for element in OCP),
+    ("gfx950", "e4m3fnuz"),
+    ("gfx1250", "e5m2fnuz"),
+]
 STORABLE = [(arch, element) for arch, element in NATIVE if element in cases.STORABLE_ELEMENTS]
 EVERY_E8M0 = np.arange(256, dtype=np.uint8).view(oracle.E8M0)
 
@@ -44,7 +50,7 @@ def under_every_scale(element):
     return np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]), EVERY_E8M0[:, None]
 
 
-@pytest.mark.parametrize(("arch", "element"), NATIVE)
+@pytest.mark.parametrize(("arch", "element"), [*NATIVE, *FOREIGN])
 def test_saturating_cast_at_every_boundary(gpu, arch, element):
     x = np.concatenate([cases.boundaries(element), cases.random_floats(1001)])
     check(gpu, arch, "saturating_cast", [x], element)
@@ -63,6 +69,7 @@ def test_saturating_cast_at_every_boundary(gpu, arch, element):
         ("gfx1250", "e2m3", BF16, {"key": KEY, "store_as": F16}),
         ("gfx942", "e4m3fnuz", BF16, {"key": KEY, "keep_inf": True}),
         ("gfx942", "e4m3fnuz", oracle.DTYPES["e4m3"], {}),
+        ("gfx942", "e4m3", F16, {"keep_inf": True}),
         ("gfx942", "e4m3fnuz", oracle.DTYPES["e5m2fnuz"], {"store_as": F32}),
     ],
     ids=str,
@@ -71,7 +78,7 @@ def test_saturating_cast_of_every_source_value(gpu, arch, element, source, optio
     check(gpu, arch, "saturating_cast", [cases.every_value(source)], element, **options)
 
 
-@pytest.mark.parametrize(("arch", "element"), NATIVE)
+@pytest.mark.parametrize(("arch", "element"), [*NATIVE, *FOREIGN])
 def test_scaling_truncf_under_every_e8m0_scale(gpu, arch, element):
     check(gpu, arch, "scaling_truncf", under_every_scale(element), element)
 
@@ -83,6 +90,7 @@ def test_scaling_truncf_under_every_e8m0_scale(gpu, arch, element):
         ("gfx950", "e5m2", KEY),
         ("gfx1250", "e5m2", None),
         ("gfx942", "e4m3fnuz", None),
+        ("gfx942", "e5m2", None),
     ],
     ids=str,
 )
@@ -91,7 +99,7 @@ def test_overflow_without_saturation(gpu, arch, element, key):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "element"), NATIVE)
+@pytest.mark.parametrize(("arch", "element"), [*NATIVE, *FOREIGN])
 @pytest.mark.parametrize("saturate", [True, False])
 def test_stochastic_scaling_truncf(gpu, arch, element, saturate):
     x, scale = under_every_scale(element)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import modelled
 import pytest
-from cases import KEY
 
 import jax_mx as mx
 from jax_mx.lowering_rules.explain import explain
@@ -53,14 +52,8 @@ def test_gfx1250_needs_no_opt_in(devices):
 @pytest.mark.parametrize(
     ("arch", "function", "reason"),
     [
-        ("gfx942", lambda x: mx.quantize(x, mx.mxfp8), "no instruction that converts to e4m3"),
-        ("gfx950", lambda x: mx.saturating_cast(x, "float8_e4m3fnuz"), "converts to e4m3fnuz"),
-        ("gfx950", lambda x: mx.quantize(x, mx.mxint8), "converts to int8"),
-        ("gfx950", lambda x: mx.quantize(x, mx.mxfp4, scale_rule="mse"), "'mse'"),
-        ("gfx950", lambda x: mx.quantize(x, mx.mxfp4, block_rows=2), "several rows"),
-        ("gfx950", lambda x: mx.quantize(x, mx.Format("e2m1", 256)), "more than 128"),
-        ("gfx950", lambda x: mx.quantize(x, mx.Format("e2m1", 64), axis=0), "more than 32"),
-        ("gfx950", lambda x: mx.quantize(x, mx.Format("e2m1", 64), key=KEY), "with a key"),
+        ("gfx942", lambda x: mx.quantize(x, mx.Format("e2m1", 1024), block_rows=64), "workgroup"),
+        ("gfx950", lambda x: mx.quantize(x, mx.Format("e2m1", 256), scale_rule="mse"), "than 128"),
     ],
 )
 def test_what_has_no_kernel_says_why(arch, function, reason):

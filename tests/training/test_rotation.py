@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from training_reference import assert_close, normal, rotation
+from harness import assert_same_bits, jitted
+from training_reference import assert_close, dyadic, normal, rotation
 
 import jax_mx as mx
+from jax_mx.primitives.hadamard import random_signs
+from jax_mx.primitives.quantize import quantize_rotated
 
 
 @pytest.mark.parametrize(
@@ -81,3 +84,30 @@ def test_vmap_over_values_and_keys(in_axes, axis):
         )
         matrix = rotation(x.shape[axis], 8, key)
         assert_close(result, x @ matrix if axis else matrix.T @ x)
+
+
+def rotated_nvfp4(x, key, **options):
+    signs = random_signs(key, 16)
+    return quantize_rotated(x, mx.nvfp4, axis=0, size=16, signs=signs, key=key, **options)
+
+
+@pytest.mark.slow_to_compile
+def test_quantizing_with_a_rotation_is_one_after_the_other(backend):
+    x, key = dyadic((40, 3))[0].astype(jnp.bfloat16), jax.random.key(0)
+    rotated = (rotation(40, 16, key).T @ x.astype(float)).astype(np.float32)
+    expected = mx.quantize(rotated, mx.nvfp4, axis=0, key=key)
+    jax.tree.map(assert_same_bits, jitted(rotated_nvfp4, x, key), expected)
+
+
+def test_the_tensor_scale_and_the_blocks_share_an_unfused_rotation():
+    compiled = jax.jit(rotated_nvfp4).lower(*normal((64, 3)), jax.random.key(0)).compile()
+    assert compiled.as_text().count(" dot(") <= 1
+
+
+def test_a_straight_through_gradient_is_rotated_back():
+    (x, g), key = normal((40, 3), (48, 3)), jax.random.key(0)
+
+    def loss(x):
+        return jnp.vdot(mx.dequantize(rotated_nvfp4(x, key, straight_through=True)), g)
+
+    assert_close(jax.jit(jax.grad(loss))(x), rotation(40, 16, key) @ g)
