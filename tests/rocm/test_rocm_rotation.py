@@ -181,3 +181,20 @@ def test_a_training_step_has_no_portable_conversion(arch, preset, dtype, is_ragg
         choices = mx.explain(jax.grad(loss, (0, 1)), *operands, KEY, platform="rocm")
     conversions = [choice for choice in choices if choice.primitive != "scaled_matmul"]
     assert conversions and all(choice.kernel for choice in conversions), choices
+
+
+@slow
+@pytest.mark.parametrize("preset", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_gradients_are_those_of_the_cpu_where_rotations_are_exact(gpu, arch, preset):
+    def gradients(x, w, g, key):
+        def layer(x, w):
+            return mx.einsum("mk,kn", x, w, recipe=PRESETS[preset], key=key)
+
+        return jax.vjp(layer, x, w)[1](g)
+
+    args = (*(dyadic(shape, F32) for shape in ((70, 40), (40, 50), (70, 50))), KEY)
+    actual = gpu.run(arch, gradients, *args, backend="auto")
+    assert any("hadamard" in name for name in gpu.kernels)
+    for got, expected in zip(actual, jax.jit(gradients)(*args), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * abs(expected).max())
