@@ -1,5 +1,6 @@
 """A modelled AMD GPU: programs lowered for ROCm run through the real handler on the CPU."""
 
+import contextlib
 import ctypes
 import functools
 import shutil
@@ -111,6 +112,15 @@ class Gpu:
         arguments = (ctypes.c_void_p(table.ctypes.data), len(table))
         span = (workgroups.start, workgroups.stop)
         return self.hip.standin_run(self.add(binary), *arguments, *span).decode()
+
+    @contextlib.contextmanager
+    def counting_conflicts(self, arch):
+        """Afterwards, the list holds the cycles that the block's kernels lost in LDS's banks."""
+        self.hip.model_conflicts(arch.encode())
+        try:
+            yield (cycles := [])
+        finally:
+            cycles.append(self.hip.model_conflicts(b""))
 
     def count(self, function):
         return self.hip.standin_count(function.encode())

@@ -3,50 +3,34 @@
 import dataclasses
 import itertools
 
-import cases
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import BF16
 from harness import assert_is_product, values_of
+from modelled import ARCHS
+from products import (
+    BNUZ,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    FLOATS,
+    FNUZ,
+    FP4,
+    FP8_128,
+    change_target,
+    check,
+    operand,
+    product,
+)
 
 import jax_mx as mx
 from jax_mx.lowering_rules.rocm import targets
 
-FLOATS = cases.MX_FORMATS[:5]
-E4M3, E5M2, E2M3, E3M2, FP4 = FLOATS
-FNUZ, BNUZ = mx.Format("e4m3fnuz"), mx.Format("e5m2fnuz")
 FP4_16, FP4_E4M3 = mx.Format("e2m1", 16), mx.Format("e2m1", 32, "e4m3")
-
-
-def operand(format, shape, seed):
-    """Random finite codes, in the padding too, under random scales; bf16 if `format` is None."""
-    if format is None:
-        return cases.normal(shape, BF16, seed)
-    rng, (*rows, length), name = np.random.default_rng(seed), shape, format.element.name
-    blocks = format.blocks(length)
-    codes = rng.choice(
-        np.flatnonzero(np.abs(oracle.values(name)) <= 16), (*rows, blocks * format.block_size)
-    )
-    low, high = (124, 131) if format.scale == "e8m0" else (0x28, 0x48)
-    return mx.MXArray.from_packed(
-        oracle.pack(codes, format.element.bits),
-        rng.integers(low, high, (*rows, blocks), np.uint8),
-        format,
-        length=length,
-        tensor_scale=rng.uniform(0.5, 2, rows).astype("f4") if format.has_tensor_scale else None,
-    )
-
-
-def product(a, b):
-    return mx.scaled_matmul(a, b, preferred_element_type=jnp.float32)
-
-
-def check(gpu, arch, left, right, kernel, *, m=(40,), n=(36,), k=300, backend="kernel"):
-    a, b = operand(left, (*m, k), 1), operand(right, (*n, k), 2).mT
-    assert_is_product(gpu.run(arch, product, a, b, backend=backend), a, b)
-    assert len(gpu.kernels) == 1 and kernel in gpu.kernels[0], gpu.kernels
+FNUZ_128 = mx.Format("e4m3fnuz", 128, "f32")
 
 
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(FLOATS, FLOATS)), ids=str)
@@ -66,26 +50,27 @@ _EACH_ON_EACH_SIDE = list(zip(FLOATS, FLOATS[2:] + FLOATS[:2], strict=True))
     ids=str,
 )
 def test_scaled_wmma_for_every_pair(gpu, left, right):
-    check(gpu, "gfx1250", left, right, "scaled_wmma_16x16x128_block32", backend="auto")
+    check(gpu, "gfx1250", left, right, "scaled_wmma_16x16x128_block32")
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "mode", "kernel"),
+    ("left", "right", "n", "kernel"),
     [
-        (mx.nvfp4, mx.nvfp4, "auto", "scaled_wmma_16x16x128_block16"),
-        (mx.nvfp4, mx.nvfp4, "kernel", "scaled_wmma_32x16x128_block16"),
-        (FP4, FP4, "kernel", "scaled_wmma_32x16x128_block32"),
-        (E4M3, mx.nvfp4, "kernel", "scaled_wmma_16x16x128_block16"),
-        (FP4_E4M3, E2M3, "kernel", "scaled_wmma_16x16x128_block32"),
-        (FP4_16, FP4, "auto", "scaled_wmma_16x16x128_block16"),
+        (mx.nvfp4, mx.nvfp4, 20, "scaled_wmma_16x16x128_block16"),
+        (mx.nvfp4, mx.nvfp4, 60, "scaled_wmma_32x16x128_block16"),
+        (FP4, FP4, 60, "scaled_wmma_32x16x128_block32"),
+        (E4M3, mx.nvfp4, 60, "scaled_wmma_16x16x128_block16"),
+        (FP4_E4M3, E2M3, 60, "scaled_wmma_16x16x128_block32"),
+        (FP4_16, FP4, 20, "scaled_wmma_16x16x128_block16"),
         # No scaled instruction is legal for these.
-        (FP4, mx.nvfp4, "kernel", "wmma_16x16x32_bf16"),
-        (mx.Format("e4m3", 32, "e4m3"), E4M3, "kernel", "wmma_16x16x32_bf16"),
+        (FP4, mx.nvfp4, 60, "wmma_16x16x32_bf16"),
+        (mx.Format("e4m3", 32, "e4m3"), E4M3, 60, "wmma_16x16x32_bf16"),
     ],
     ids=str,
 )
-def test_gfx1250_block_sizes_and_scale_formats(gpu, left, right, mode, kernel):
-    check(gpu, "gfx1250", left, right, kernel, backend=mode)
+def test_gfx1250_block_sizes_and_scale_formats(gpu, monkeypatch, left, right, n, kernel):
+    change_target(monkeypatch, "gfx1250", compute_units=1)
+    check(gpu, "gfx1250", left, right, kernel, n=(n,))
 
 
 @pytest.mark.parametrize(
@@ -101,6 +86,16 @@ def test_gfx1250_block_sizes_and_scale_formats(gpu, left, right, mode, kernel):
         ("gfx950", mx.nvfp4, mx.nvfp4, "mfma_16x16x32_bf16"),
         ("gfx950", mx.mxint8, mx.Format("e5m2fnuz", 8), "mfma_16x16x32_bf16"),
         ("gfx950", mx.Format("e4m3", 96), FP4, "scaled_mfma"),
+        ("gfx950", mx.Format("e2m1", 24), mx.Format("int8", 4), "mfma_16x16x32_bf16"),
+        ("gfx950", "float16", mx.Format("e4m3", 32, "f32"), "bf16x6"),
+        *((arch, "float32", FP4, "bf16x3") for arch in ARCHS),
+        *((arch, "float16", mx.nvfp4, "bf16x2") for arch in ARCHS),
+        *((arch, None, FP8_128, "_bf16_tile") for arch in ARCHS),
+        ("gfx950", FP8_128, FP8_128, "scaled_mfma"),
+        ("gfx950", E4M3, FP8_128, "scaled_mfma"),
+        ("gfx1250", FP8_128, FP8_128, "scaled_wmma"),
+        ("gfx942", FP8_128, FP8_128, "_bf16_tile"),
+        ("gfx942", FNUZ_128, BNUZ, "mfma_16x16x32_fp8"),
     ],
     ids=str,
 )
@@ -109,21 +104,66 @@ def test_other_formats_and_dense_operands(gpu, arch, left, right, kernel):
 
 
 @pytest.mark.parametrize(
-    ("arch", "format", "m", "k"),
+    ("arch", "left", "right", "across", "n"),
     [
-        ("gfx950", FP4, 1, 3072),
-        ("gfx950", E4M3, 16, 1061),
-        ("gfx950", E5M2, 2, 64),
-        ("gfx950", E2M3, 3, 77),
-        ("gfx950", mx.nvfp4, 5, 2064),
-        ("gfx950", mx.mxint4, 4, 96),
-        ("gfx942", FP4, 7, 1100),
-        ("gfx1250", mx.nvfp4, 9, 1100),
+        *((arch, "float32", FP4, "b", 36) for arch in ARCHS),
+        ("gfx950", None, mx.nvfp4, "b", 45),
+        ("gfx950", None, FP8_128, "b", 130),
+        ("gfx950", E2M3, None, "ab", 37),
+        ("gfx942", "float32", None, "ab", 3),
+        ("gfx1250", mx.Format("e4m3", 4), E4M3, "a", 36),
     ],
     ids=str,
 )
-def test_few_rows(gpu, arch, format, m, k):
-    check(gpu, arch, None, format, "matmul_small", m=(m,), n=(37,), k=k)
+def test_blocks_that_do_not_run_along_the_sum(gpu, arch, left, right, across, n):
+    check(gpu, arch, left, right, "tile", m=(43,), n=(n,), k=203, across=across)
+
+
+@pytest.mark.parametrize(
+    ("arch", "left", "right", "k", "kernel"),
+    [
+        ("gfx950", FP4, FP4, 768, "tile256x256x256"),
+        ("gfx950", E4M3, E4M3, 416, "tile256x256x128"),
+        ("gfx950", None, FP4, 192, "tile256x256x64"),
+        ("gfx942", FNUZ, FNUZ, 200, "tile256x128x64"),
+        pytest.param("gfx942", None, FP4, 100, "tile256x256x32", marks=pytest.mark.slow),
+        pytest.param("gfx1250", FP4, FP4, 1024, "tile256x256", marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_largest_tiles(gpu, monkeypatch, arch, left, right, k, kernel):
+    """No lane waits for a bank of LDS either."""
+    change_target(monkeypatch, arch, compute_units=1)
+    n = 125 if "x128x" in kernel else 250
+    with gpu.counting_conflicts(arch) as conflicts:
+        check(gpu, arch, left, right, kernel, m=(251,), n=(n,), k=k)
+    assert conflicts == [0]
+
+
+@pytest.mark.parametrize(
+    ("arch", "left", "right", "m", "k", "kernel"),
+    [
+        ("gfx950", None, FP4, 1, 3072, "bf16"),
+        ("gfx950", None, E4M3, 16, 1061, "bf16"),
+        ("gfx950", "float16", E5M2, 2, 64, "bf16x2"),
+        ("gfx950", None, E2M3, 3, 77, "bf16"),
+        ("gfx950", "float32", mx.nvfp4, 5, 2064, "bf16x3"),
+        ("gfx950", None, mx.mxint4, 4, 96, "bf16"),
+        ("gfx950", "float32", FP8_128, 8, 1200, "bf16x3"),
+        ("gfx950", FP4, FP4, 3, 2100, "scaled_mfma"),
+        ("gfx950", E4M3, E3M2, 16, 1100, "scaled_mfma"),
+        ("gfx950", FP8_128, FP8_128, 2, 1100, "scaled_mfma"),
+        ("gfx942", None, FP4, 7, 1100, "bf16"),
+        ("gfx942", FNUZ, FNUZ, 7, 1100, "bf16"),
+        ("gfx1250", None, mx.nvfp4, 9, 1100, "bf16"),
+        ("gfx1250", "float32", FP8_128, 9, 1100, "bf16x3"),
+        ("gfx1250", E4M3, mx.nvfp4, 9, 2100, "scaled_wmma"),
+    ],
+    ids=str,
+)
+def test_few_rows(gpu, arch, left, right, m, k, kernel):
+    check(gpu, arch, left, right, "_small_", m=(m,), n=(37,), k=k)
+    assert kernel in gpu.kernels[0].partition("_small_")[2]
 
 
 @pytest.mark.parametrize(
@@ -154,15 +194,16 @@ def test_batches_and_ragged_edges(gpu, left, right, m, n, k, kernel):
     ],
     ids=str,
 )
-def test_a_nan_scale_spoils_its_own_row_or_column_only(gpu, arch, left, right):
+@pytest.mark.parametrize("m", [40, 9])
+def test_a_nan_scale_spoils_its_own_row_or_column_only(gpu, arch, left, right, m):
     def with_nan(q, row, block):
         nan = 255 if q.format.scale == "e8m0" else 0x7F
         return dataclasses.replace(q, scales=q.scales.at[row, block].set(nan))
 
-    a, b = operand(left, (40, 300), 1), operand(right, (36, 300), 2)
+    a, b = operand(left, (m, 700), 1), operand(right, (36, 700), 2)
     clean = np.array(gpu.run(arch, product, a, b.T))
-    clean[[3, 38], :] = clean[:, 21] = np.nan
-    a, b = with_nan(with_nan(a, 3, 2), 38, -1), with_nan(b, 21, 5)
+    clean[[3, m - 2], :] = clean[:, 21] = np.nan
+    a, b = with_nan(with_nan(a, 3, 2), m - 2, -1), with_nan(b, 21, 5)
     np.testing.assert_array_equal(gpu.run(arch, product, a, b.T), clean)
 
 
@@ -178,11 +219,58 @@ def test_extreme_scales_cancel(gpu, arch, left, right):
     np.testing.assert_array_equal(gpu.run(arch, product, a, b), np.full((40, 36), 300))
 
 
-@pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
-def test_a_wrong_layout_fails(gpu, monkeypatch, arch):
+@pytest.mark.parametrize(("first", "second"), [(230, 230), (40, 70), (254, 1)])
+def test_two_scales_whose_product_leaves_f32(gpu, first, second):
+    """The large values never meet, and the small ones give a sum of about 2^-115."""
+    values = np.zeros((2, 40, 64))
+    values[0, :, :16], values[1, :, 16:32], values[:, :, 32:] = 1, 1, 2.0**12
+    scales = np.uint8([[first, min(first, 127)], [second, min(second, 127)]])
+    a, b = (
+        mx.MXArray.from_packed(oracle.encode(x, "e5m2fnuz"), np.tile(own, (40, 1)), BNUZ)
+        for x, own in zip(values, scales, strict=True)
+    )
+    expected = 2.0 ** (29 + int(scales[0, 1]) + int(scales[1, 1]) - 254)
+    np.testing.assert_array_equal(gpu.run("gfx942", product, a, b.T), np.float32(expected))
+
+
+@pytest.mark.parametrize("m", [3, 40])
+def test_an_infinite_f32_stays_infinite_and_a_nan_stays_nan(gpu, m):
+    x, w = np.ones((m, 64), np.float32), mx.quantize(jnp.ones((64, 20)), FP4, axis=0)
+    x[0, 5], x[1, 7] = -np.inf, np.uint32(0x7F800001).view(np.float32)
+    expected = np.float32([-np.inf, np.nan, *[64] * (m - 2)])[:, None].repeat(20, 1)
+    np.testing.assert_array_equal(gpu.run("gfx950", product, x, w), expected)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("dtype", "m"), [("bfloat16", 40), ("float16", 3)])
+def test_the_result_is_written_in_its_own_dtype(gpu, arch, dtype, m):
+    x, w = operand(dtype, (m, 96), 1), operand(mx.nvfp4, (37, 96), 2).T
+
+    def function(x, w):
+        return mx.scaled_matmul(x, w, preferred_element_type=dtype)
+
+    assert_is_product(gpu.run(arch, function, x, w), x, w)
+    assert "convert" not in gpu.compile(arch, function, x, w).as_text()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_precision_allows_one_pass_in_both_directions(gpu, arch):
+    x, g, w = operand("f4", (20, 96), 1), operand("f4", (20, 40), 3), operand(FP4, (40, 96), 2).T
+
+    def function(x, g, w):
+        one_pass = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+        y, pull_back = jax.vjp(lambda x: mx.scaled_matmul(x, w, precision=one_pass), x)
+        return y, *pull_back(g)
+
+    y, dx = gpu.run(arch, function, x, g, w)
+    assert [name.count("_bf16_tile") for name in gpu.kernels] == [1, 1]
+    assert_is_product(y, np.asarray(x).astype(jnp.bfloat16), w)
+    assert_is_product(dx, np.asarray(g).astype(jnp.bfloat16), w.T)
+
+
+def test_a_wrong_layout_fails(gpu, monkeypatch):
     """Some published tables give 8-bit operands runs of 32, as narrower ones have."""
-    target = targets.TARGETS[arch]
-    wrong = dataclasses.replace(target.packed[-1], runs={8: 32, 6: 32, 4: 32})
-    monkeypatch.setitem(targets.TARGETS, arch, dataclasses.replace(target, packed=(wrong,)))
+    wrong = dataclasses.replace(targets.TARGETS["gfx950"].packed[0], runs={8: 32, 6: 32, 4: 32})
+    change_target(monkeypatch, "gfx950", packed=(wrong,))
     with pytest.raises(AssertionError, match="times the bound"):
-        check(gpu, arch, E4M3, FP4, "scaled")
+        check(gpu, "gfx950", E4M3, FP4, "scaled", m=(9,))
