@@ -34,12 +34,10 @@ def _is_scheme(key: str, value: Any) -> bool:
     return is_mlx or key in (QUANTIZATION, "compression_config")
 
 
-def without_schemes(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: without_schemes(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not _is_scheme(key, value)
-    }
+def without_schemes(config: Any) -> Any:
+    if isinstance(config, dict):
+        return {key: without_schemes(x) for key, x in config.items() if not _is_scheme(key, x)}
+    return list(map(without_schemes, config)) if isinstance(config, list) else config
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from jax_mx.checkpoints.errors import problem, unsupported
+from jax_mx.checkpoints.layouts import linear
 from jax_mx.checkpoints.model import Checkpoint, Lazy, Stored
 
 # Each is matched against the end of a tensor's name.
@@ -13,6 +14,7 @@ _SCHEMES = {
     "GPTQ's, AWQ's or Nunchaku's integers": r"qweight|qzeros|g_idx|wscales",
     "bitsandbytes": r"(nested_)?(absmax|quant_map)|quant_state\.\w+|SCB|weight_format",
     "HQQ": r"W_q",
+    "ExLlama's integers": r"q_invperm|q_scale_max|trellis",
     "Quanto": r"weight\._(data|scale|shift)(\._data)?",
     "rescaled activations (AWQ)": r"_?pre_quant_scale|_weight_act_pre_scale",
     "a low-rank correction (SVDQuant)": r"svdquant_lora_[ab]",
@@ -20,6 +22,7 @@ _SCHEMES = {
 }
 _MARKERS = {scheme: re.compile(rf"(^|\.)({end})$") for scheme, end in _SCHEMES.items()}
 _PART = re.compile(r"weight_(packed|qdata|zero_point|(global_|per_tensor_)?scale(_2|_inv|s)?)$")
+_OWNERS = ("weight", "kernel", "qvalue", "data", "codes")
 _FACTOR = re.compile(r"scale|zero|absmax|biases")
 _OF_ACTIVATIONS = re.compile(r"(input|activation|output|\b[kvq]|kv|prob)_(global_)?(scale|zero)")
 
@@ -37,7 +40,7 @@ def refuse_known(stored: Stored) -> None:
 def _holds_codes(name: str, x: object) -> bool:
     if not isinstance(x, Lazy):
         return True
-    is_word = x.dtype.kind in "iu" and name.endswith(("weight", "kernel"))
+    is_word = x.dtype.kind in "iu" and name.endswith(("weight", "kernel", "codes", "_packed"))
     return len(x.shape) > 1 and (is_word or (x.dtype.itemsize == 1 and x.dtype.kind != "b"))
 
 
@@ -47,9 +50,10 @@ def has_codes(checkpoint: Checkpoint) -> bool:
 
 def refuse_unread(checkpoint: Checkpoint, layout: str) -> None:
     coded = {name for name, x in checkpoint.tensors.items() if _holds_codes(name, x)}
+    coded |= {name.removesuffix("_packed") for name in coded}
     for name, tensor in checkpoint.dense.items():
         module, dot, last = name.rpartition(".")
-        owners = [module, *(module + dot + x for x in ("weight", "kernel", "qvalue", "data"))]
+        owners = [module, *(module + dot + x for x in _OWNERS)]
         owners += [name[: cut.start()] for cut in re.finditer("_", name[:500])]
         is_factor = _FACTOR.search(last) and not _OF_ACTIVATIONS.search(last)
         if _PART.search(name) or (is_factor and not coded.isdisjoint(owners)):
@@ -60,3 +64,7 @@ def refuse_unread(checkpoint: Checkpoint, layout: str) -> None:
                 f"is named like a part of a quantized weight, but {known} accounts for it, so "
                 "that weight would be wrong. layout='dense' reads the tensors as they are stored.",
             )
+    for name, x in () if layout == "dense" else checkpoint.dense.items():
+        if name in coded and (linear.is_weight(name) or linear.is_stack(name, x.shape)):
+            cause = f"holds the codes {x}, but the {layout} layout finds no scales for them. "
+            raise problem(x.file, name, cause + "layout='dense' reads them as they are stored.")

@@ -170,9 +170,12 @@ def test_modelopts_fused_experts_keep_their_orientation(run, tmp_path, inputs_fi
 def test_fp8_experts_are_blocked_along_their_inputs(tmp_path, shape, axis):
     (data, scales, expected), name = fp8(shape, (128, 128)), "mlp.experts.gate_up_proj"
     tensors = {name: data, name + "_scale_inv": scales}
-    q = load(write_model(tmp_path, tensors, hidden_size=128, quantization_config=BLOCK))[name]
+    source = write_model(tmp_path / "in", tensors, hidden_size=128, quantization_config=BLOCK)
+    q = load(source)[name]
     assert q.axis == axis
     assert_values(q, expected)
+    save(tmp_path / "out", {name: q}, like=source)
+    assert read_raw(tmp_path / "out/model.safetensors") == read_raw(source / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -180,6 +183,7 @@ def test_fp8_experts_are_blocked_along_their_inputs(tmp_path, shape, axis):
     [
         lambda scheme: {"text_config": {"quantization_config": scheme}},
         lambda scheme: {"compression_config": scheme},
+        lambda scheme: {"quantization_config": scheme, "parts": [{"quantization_config": scheme}]},
         lambda scheme: {
             "quantization_config": scheme,
             "llm_config": {"quantization_config": scheme},
@@ -238,6 +242,13 @@ def test_torchao_with_tiled_scales(tmp_path):
         load(write_raw(tmp_path / "b.safetensors", tensors))
 
 
+def test_torchaos_optional_scale_is_missed_if_its_metadata_lists_it(tmp_path):
+    tensors = {"l._weight_qdata": NVFP4.data, "l._weight_scale": NVFP4.scales.view(E4M3)}
+    fields = {"_type": "NVFP4Tensor", "_tensor_data_names": ["per_tensor_scale", "qdata", "scale"]}
+    with pytest.raises(CheckpointError, match="_per_tensor_scale' is missing"):
+        load(write_model(tmp_path, tensors, {"l.weight": json.dumps(fields)}))
+
+
 BYTES, WORDS, ONES = (
     np.ones((4, 64), np.int8),
     np.ones((4, 8), np.uint32),
@@ -254,6 +265,8 @@ INT4 = compressed(num_bits=4, type="int", group_size=32)
         ({"l.weight": BYTES.view(E4M3), "l.scale_weight": ONES[0]}, None, {}, "ComfyUI"),
         ({"l.qweight": WORDS, "l.scales": ONES}, None, {}, "GPTQ"),
         ({"l.weight": BYTES, "l.weight.absmax": ONES}, None, {}, "bitsandbytes"),
+        ({"l.q_weight": WORDS, "l.q_scale_max": ONES}, None, {}, "ExLlama"),
+        ({"l.trellis": WORDS, "l.suh": ONES}, None, {}, "ExLlama"),
         ({"l.weight": BYTES, "l.SCB": ONES}, None, {}, "bitsandbytes"),
         ({"l.weight._data": BYTES, "l.weight._scale": ONES}, None, {}, "Quanto"),
         ({"l.weight": WORDS, "l.scales": ONES, "l.biases": ONES}, None, {}, "MLX's affine"),
@@ -286,6 +299,8 @@ def test_another_scheme_is_refused_by_name(tmp_path, tensors, metadata, scheme, 
         ({"l.weight": BYTES, "l.weight_scale": ONES}, "l.weight"),
         ({"l.weight": BYTES, "l.scales": ONES}, "l.scales"),
         ({"l.kernel": BYTES, "l.kernel_scale": ONES}, "l.kernel"),
+        ({"l.codes": WORDS, "l.scales": ONES}, "l.scales"),
+        ({"experts.up_packed": BYTES[None], "experts.up_scale": ONES}, "experts.up_scale"),
         ({"l.qvalue": BYTES, "l.scale": ONES}, "l.scale"),
         ({"l.weight": BYTES.view(E4M3), "l.dequant_scale": ONES}, "l.dequant_scale"),
         ({"l.weight": normal(4, 64), "l.weight_scale_inv": ONES}, "l.weight_scale_inv"),
@@ -302,6 +317,16 @@ def test_a_scale_that_nothing_accounts_for_is_named(tmp_path, tensors, named):
         load(write_model(tmp_path, tensors))
 
 
+@pytest.mark.parametrize("scheme", [BLOCK, {"quant_algo": "NVFP4"}, {"quant_method": "mxfp4"}])
+@pytest.mark.parametrize(
+    ("name", "codes"),
+    [("experts.up", BYTES[None]), ("experts.up", BYTES[None].view(E4M3)), ("l.weight", WORDS)],
+)
+def test_codes_that_have_lost_their_scales_are_named(tmp_path, scheme, name, codes):
+    with pytest.raises(CheckpointError, match=f"'{name}' holds the codes"):
+        load(write_model(tmp_path, {name: codes}, quantization_config=scheme))
+
+
 def test_gains_that_are_called_scales_are_no_trace_of_quantization(tmp_path):
     tensors = {"norm.scale": ONES, "l.weight": normal(4, 64), "l.scale": ONES, "logit_scale": ONES}
     tensors |= {"mask": BYTES, "position_ids": WORDS}
@@ -313,3 +338,11 @@ def test_an_unusable_fp8_scale_is_refused(tmp_path, scale):
     tensors = {"l.weight": BYTES.view(E4M3), "l.weight_scale": np.float32(scale)}
     with pytest.raises(CheckpointError, match="negative or not finite"):
         load(write_model(tmp_path, tensors))
+
+
+def test_integers_that_a_user_saved_beside_the_weights_come_back(tmp_path):
+    own = {"state": BYTES, "state_scale": ONES}
+    save(tmp_path / "a", tree := {"l.weight": NVFP4} | own, layout="modelopt")
+    assert_same(load(tmp_path / "a"), tree)
+    with pytest.raises(CheckpointError, match="state_scale"):
+        load(without_metadata(tmp_path / "a"))

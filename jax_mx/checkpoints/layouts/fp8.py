@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from jax_mx.checkpoints.errors import problem
 from jax_mx.checkpoints.layouts import base, calibration, fp8_scales, linear, scaled
 from jax_mx.checkpoints.model import Checkpoint, Stored
@@ -16,14 +18,16 @@ def _claims(stored: Stored) -> bool:
 def _write(checkpoint: Checkpoint, out: Stored) -> None:
     calibration.add_dense(checkpoint, out, "{}_scale")
     for name, q in checkpoint.packed.items():
+        turned = linear.has_inputs_first(name, q)
+        q = dataclasses.replace(q, axis=-1) if turned else q
         if not fp8_scales.is_writable(q):
             cause = f"is {q.format} along axis {q.axis}, but {_NAME} holds E4M3 with f32 scales."
             raise problem(out.where, name, cause + " The jax-mx layout holds any MXArray.")
         if not linear.is_stack(name, q.shape):
             linear.require_matrix(out, _NAME, name, q)
         _, data, scales = fp8_scales.encode(out.where, name, q, ["block"])
-        out.add(name, data)
-        out.add(name + "_scale_inv", scales)
+        out.add(name, data.mT if turned else data)
+        out.add(name + "_scale_inv", scales.mT if turned else scales)
     out.quantization.update(
         fmt="e4m3",
         activation_scheme="dynamic",

@@ -80,6 +80,11 @@ def is_stack(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and is_expert_stack(name)
 
 
+def has_inputs_first(name: str, q: MXArray) -> bool:
+    """Whether a stack of experts is [experts, inputs, outputs], under a name that allows it."""
+    return is_stack(name, q.shape) and q.axis == -2 and not is_weight(name)
+
+
 def require_matrix(out: Stored, layout: str, name: str, q: MXArray) -> None:
     if not is_weight(name) or q.ndim != 2:
         cause = f"has the shape {q.shape}" if q.ndim != 2 else "has another name"

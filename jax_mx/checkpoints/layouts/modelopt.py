@@ -30,7 +30,7 @@ def _claims(stored: Stored) -> bool:
 def _add_weight(out: Stored, name: str, q: MXArray, how: Activations | None) -> str:
     """Store a weight, and return the name of its algorithm."""
     is_stack = linear.is_stack(name, q.shape)
-    turned = is_stack and q.axis == -2 and not linear.is_weight(name)
+    turned = linear.has_inputs_first(name, q)
     q = dataclasses.replace(q, axis=-1) if turned else q
     if fp8_scales.is_writable(q):
         first = "block" if how is None or how.per == "block" else how.per.replace("row", "channel")

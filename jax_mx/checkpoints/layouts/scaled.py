@@ -111,7 +111,13 @@ def read(stored: Stored, layout: str) -> Checkpoint:
     for algorithm in filter(None, (lookup(layer, "quant_algo") for layer in layers)):
         if str(algorithm).upper() not in (*ALGORITHMS, MIXED):
             raise unsupported(stored.where, None, f"ModelOpt's {algorithm!r}")
-    checkpoint = linear.read(stored, layout, functools.partial(_one, stored), narrow(stored))
+    # Integers with float scales that are no layer's weight may be what a user gave to `save`.
+    coded = [
+        name
+        for name, scale in narrow(stored).items()
+        if fp8_scales.is_fp8(stored.tensors[name]) or stored.tensors[scale].dtype.itemsize == 1
+    ]
+    checkpoint = linear.read(stored, layout, functools.partial(_one, stored), coded)
     is_fp8 = "activation_scheme" in scheme or scheme.get("quant_method") == "fbgemm_fp8"
     for name, q in checkpoint.packed.items():
         if algorithm := _algorithm(scheme, name):

@@ -110,6 +110,9 @@ def _read(stored: Stored) -> Checkpoint:
         if kind not in ("MXTensor", "NVFP4Tensor", "Float8Tensor"):
             raise unsupported(stored.where, name, f"torchao's {kind!r}")
         take = functools.partial(_take, tensors, stored.where, name, stem)
+        for part in documents.entries(description.get("_tensor_data_names")):
+            if (listed := f"{stem}_{part}") not in tensors:  # It may be an optional scale.
+                raise problem(stored.where, name, f"is incomplete: {listed!r} is missing.")
         scale = tensors.pop(stem + "_per_tensor_scale", None) if kind == "NVFP4Tensor" else None
         checkpoint.tensors[name] = _weight(name, kind, fields, take, scale)
         inputs = lookup(fields, "act_quant_kwargs", "_data")
