@@ -11,7 +11,6 @@ from jax_mx.array import Activations
 from jax_mx.checkpoints import documents
 from jax_mx.checkpoints.containers import gguf
 from jax_mx.checkpoints.errors import problem
-from jax_mx.checkpoints.layouts import calibration
 from jax_mx.checkpoints.model import Checkpoint, Stored
 
 TRANSPOSED = "jax_mx.transposed"
@@ -26,8 +25,7 @@ def record(checkpoint: Checkpoint, out: Stored, is_gguf: bool) -> None:
         out.metadata[TRANSPOSED] = json.dumps({"names": checkpoint.transposed})
     groups = collections.defaultdict(list)
     for name, how in checkpoint.activations.items():
-        if how or calibration.stored_as(checkpoint.tensors, name):
-            groups[how].append(name)
+        groups[how].append(name)
     if groups or checkpoint.kv_cache:
         listed = [{"names": x, "inputs": how and how.as_json()} for how, x in groups.items()]
         settings = {"activations": listed, "kv_cache": checkpoint.kv_cache}

@@ -12,7 +12,18 @@ PATTERNS = (
     "tokenizer*",
     "tekken.json",
     "vocab.*",
+    "vocab-*.json",
+    "*_vocab.json",
     "merges.txt",
+    "bpe.codes",
+    "dict.txt",
+    "normalizer.json",
+    "emoji.json",
+    "byte_maps.json",
+    "word_pronunciation.json",
+    "word_shape.json",
+    "*.spm",
+    "*.tokenizer",
     "*.model",
     "*.tiktoken",
     "*_tokens*.json",
@@ -54,9 +65,13 @@ def _code(home: Path) -> set[Path]:
     return found
 
 
-def copy(home: Path, folder: Path) -> None:
+def listed(home: Path) -> set[Path]:
+    """Relative to `home`."""
     files = {file for pattern in PATTERNS for file in home.glob(pattern) if file.is_file()}
-    for file in files | _code(home):
-        target = folder / file.relative_to(home)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target)
+    return {file.relative_to(home) for file in files | _code(home)}
+
+
+def copy(home: Path, folder: Path) -> None:
+    for file in listed(home):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(home / file, folder / file)

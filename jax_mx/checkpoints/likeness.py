@@ -7,6 +7,8 @@ import dataclasses
 import numpy as np
 
 from jax_mx.array import MXArray
+from jax_mx.checkpoints.errors import problem
+from jax_mx.checkpoints.layouts import calibration, fp8_scales
 from jax_mx.checkpoints.model import Checkpoint, Lazy
 
 
@@ -30,11 +32,14 @@ def _still_transposed(new: Checkpoint, source: Checkpoint) -> list[str]:
 
 
 def like(new: Checkpoint, source: Checkpoint) -> Checkpoint:
-    packed = source.packed
+    """A weight in a new format leaves its input exact, unless it was FP8, as in the commands."""
+    formats = {name: q.format for name, q in new.packed.items()}
     inherited = {
         name: source.activations[name]
-        for name, q in new.packed.items()
-        if name in source.activations and name in packed and packed[name].format == q.format
+        if q.format == formats[name] or fp8_scales.is_scaled(q.format)
+        else None
+        for name, q in source.packed.items()
+        if name in source.activations and name in formats
     }
     return dataclasses.replace(
         source,
@@ -51,3 +56,16 @@ def like(new: Checkpoint, source: Checkpoint) -> Checkpoint:
         undecoded=None,
         files=(),  # The tensors are in memory, so the source may be replaced.
     )
+
+
+def lacking(new: Checkpoint, source: Checkpoint, where: object) -> list[str]:
+    """The tensors of the source's model that transformers would fill with random values."""
+    lacked = sorted(source.tensors.keys() - new.tensors.keys() - calibration.names(source))
+    if lacked and source.tensors.keys().isdisjoint(new.tensors):
+        raise problem(
+            where,
+            next(iter(new.tensors)),
+            f"is not named as in `like`, which has {lacked[0]!r}, and nor is any other tensor. "
+            "Keep the names that mx.load gave, or leave `like` out.",
+        )
+    return lacked

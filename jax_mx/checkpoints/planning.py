@@ -13,7 +13,16 @@ from jax_mx.array import MXArray
 from jax_mx.checkpoints import carried, configs, layouts, leftovers, llama_cpp, programs, sources
 from jax_mx.checkpoints.containers import gguf, safetensors
 from jax_mx.checkpoints.errors import CheckpointError, problem
-from jax_mx.checkpoints.layouts import LAYOUTS, Layout, calibration, dense, linear, modelopt, native
+from jax_mx.checkpoints.layouts import (
+    LAYOUTS,
+    Layout,
+    calibration,
+    dense,
+    fp8,
+    linear,
+    modelopt,
+    native,
+)
 from jax_mx.checkpoints.model import Checkpoint, Stored, Tensor
 
 
@@ -33,6 +42,11 @@ class Plan:
     def is_model(self) -> bool:
         """Whether the result looks like a transformers model."""
         return self.is_folder and configs.model_type(self.checkpoint.config) is not None
+
+    @property
+    def is_ours_alone(self) -> bool:
+        """Whether no other program could decode the weights."""
+        return self.layout is native.LAYOUT and bool(self.checkpoint.packed)
 
 
 def _is_folder(destination: str | os.PathLike[str]) -> bool:
@@ -70,6 +84,9 @@ def candidates(
     kept = [own] if own.write and own.container is safetensors and own is not dense.LAYOUT else []
     kind = configs.model_type(source.config) if _is_folder(destination) else None
     readable = [LAYOUTS["gpt-oss" if kind == "gpt_oss" else "compressed-tensors"]] if kind else []
+    # The fp8 layout would tell other programs to scale each block of the input, and no more.
+    is_coarse = any(how and how.per != "block" for how in source.activations.values())
+    alike = alike and not (own is fp8.LAYOUT and is_coarse)
     order = [*kept, *readable] if alike else [*readable, *kept * bool(kind)]
     return list(dict.fromkeys([*order, usual]))
 
@@ -122,8 +139,8 @@ def _prepared(checkpoint: Checkpoint, layout: Layout, where: Path, is_folder: bo
     activations = calibration.settled(checkpoint, guess=layout is not native.LAYOUT)
     config = checkpoint.config or (configs.read(where)[0] if is_folder else {})
     checkpoint = dataclasses.replace(checkpoint, activations=activations, config=config)
-    if layout.container is gguf and configs.model_type(config):
-        return llama_cpp.translated(checkpoint, where)
+    if layout.container is gguf:
+        return llama_cpp.fitted(checkpoint, where)
     return _as_in_the_model(checkpoint) if layout is modelopt.LAYOUT else checkpoint
 
 
@@ -145,7 +162,7 @@ def _read_back(checkpoint: Checkpoint, layout: Layout, out: Stored) -> list[str]
         how = source.activations.get(name)
         return how and (how.format.element, how.format.block_size, how.per, how.calibrated)
 
-    asked = (name for name, how in checkpoint.activations.items() if how)
+    asked = checkpoint.activations
     lost = {
         "activation": any(kind(checkpoint, name) != kind(reread, name) for name in asked),
         "KV-cache": checkpoint.kv_cache and not reread.kv_cache,

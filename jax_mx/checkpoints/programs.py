@@ -6,6 +6,8 @@ rules are those of its release 5.27.
 
 from __future__ import annotations
 
+import re
+
 from jax_mx import roles
 from jax_mx.checkpoints import configs, transformers_models
 from jax_mx.checkpoints.containers import gguf
@@ -14,8 +16,11 @@ from jax_mx.checkpoints.layouts import Layout, fp8_scales, gpt_oss, linear
 from jax_mx.checkpoints.layouts.compressed_tensors import EXPERT
 from jax_mx.checkpoints.model import Checkpoint, Stored
 from jax_mx.formats import mxfp4, mxfp6_e2m3
+from jax_mx.fusion import fused_groups
 
 _OURS = "The jax-mx layout holds it, for jax_mx alone."
+# Those of llama.cpp, of Meta's and Mistral's own files, and of an adapter.
+_OTHER_NAMES = re.compile(r"blk\.\d+\.(attn|ffn)_|layers\.\d+\.attention\.wq\.|base_model\.model\.")
 _SERVERS = {
     "compressed-tensors": "vLLM and SGLang",
     "modelopt": "TensorRT-LLM, vLLM and SGLang",
@@ -88,6 +93,9 @@ def check_folder(checkpoint: Checkpoint, layout: Layout, out: Stored) -> None:
         raise problem(out.where, None, cause)
     if layout.name == "jax-mx" and checkpoint.packed:
         return
+    for name in filter(_OTHER_NAMES.match, checkpoint.tensors):
+        cause = "has a name that transformers would not find in the model of the config.json."
+        raise problem(out.where, name, f"{cause} Write a .safetensors file in place of a folder.")
     for name in checkpoint.transposed:
         if name not in checkpoint.packed:
             raise problem(out.where, name, "is transposed against its model. Transpose it back.")
@@ -135,6 +143,13 @@ def _transformers_runs(checkpoint: Checkpoint, layout: Layout, out: Stored) -> b
     return layout.name in ("gpt-oss", "fp8")
 
 
+def _can_be_fused(checkpoint: Checkpoint) -> bool:
+    """A server holds the projections that it joins in one format."""
+    tensors = checkpoint.tensors
+    groups = fused_groups({name: x.shape for name, x in tensors.items()})
+    return all(len({getattr(tensors[x], "format", None) for x in group}) == 1 for group in groups)
+
+
 def that_run(
     checkpoint: Checkpoint, layout: Layout, out: Stored, is_model: bool
 ) -> dict[str, list[str]]:
@@ -146,5 +161,6 @@ def that_run(
         tested += ["transformers"] * (
             not checkpoint.packed or _transformers_runs(checkpoint, layout, out)
         )
-        untested = [_SERVERS[layout.name]] if layout.name in _SERVERS and checkpoint.packed else []
+        if layout.name in _SERVERS and checkpoint.packed and _can_be_fused(checkpoint):
+            untested = [_SERVERS[layout.name]]
     return {"runs_in": tested, "made_for": untested}

@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -53,10 +54,19 @@ def _flatten(where: object, tree: Any) -> Checkpoint:
             scales |= {} if leaf.input_scale is None else {name: leaf.input_scale}
         checkpoint.tensors[name] = jax.tree.map(lambda x, name=name: _lazy(name, x), plain(leaf))
     for name, scale in scales.items():
-        if not calibration.stored_as(checkpoint.tensors, name):
-            checkpoint.tensors[calibration.name_of(name)] = _lazy(
-                name, _shortest(np.asarray(scale))
-            )
+        own = _lazy(name, scale).read()
+        if not (stored := calibration.stored_as(checkpoint.tensors, name)):
+            checkpoint.tensors[calibration.name_of(name)] = _lazy(name, _shortest(own))
+            continue
+        # One may be the reciprocal of the other, and either may have been cast.
+        eps = max(
+            float(jnp.finfo(jnp.result_type(x.dtype, float)).eps)
+            for x in (own, checkpoint.tensors[stored])
+        )
+        other = calibration.per_row(checkpoint, name, own.shape).read()
+        if not np.allclose(other, own.astype(np.float32), rtol=2 * eps, atol=0):
+            cause = f"has another input_scale than the tensor {stored!r}. Remove that tensor."
+            raise problem(where, name, cause)
     return checkpoint
 
 
@@ -111,12 +121,19 @@ def save(
     if not checkpoint.tensors:
         raise problem(path, None, f"the tree, a {type(tree).__name__}, holds no array to save.")
     checkpoint.rotation = rotations.per_tensor(path, rotation, checkpoint)
-    if like is not None:
-        checkpoint = likeness.like(checkpoint, open_checkpoint(like))
+    source = None if like is None else open_checkpoint(like)
+    checkpoint = likeness.like(checkpoint, source) if source else checkpoint
     tried = planning.candidates(path, layout, checkpoint, alike=True)
     plan = planning.first_that_holds(path, tried, lambda _: checkpoint)
     if plan.passed_over:
         _logger.warning("save: writing the %s layout, not %s", plan.layout.name, plan.passed_over)
+    is_for_transformers = plan.is_model and not plan.is_ours_alone
+    if source and is_for_transformers and (lacked := likeness.lacking(checkpoint, source, path)):
+        text = "save: the tree lacks %r and %d more, which transformers may fill with random values"
+        _logger.warning(text, lacked[0], len(lacked) - 1)
+    for kind in plan.undeclared:
+        text = "save: only jax_mx reads the %s settings, which %s cannot state"
+        _logger.warning(text, kind, plan.layout.name)
     writing.write(plan, shard_bytes)
 
 
@@ -160,6 +177,9 @@ def load(
         stored = q.dtype if wanted is None else wanted
         wide = checks.wide_dtype(f"load: {os.fspath(path)}: {name!r}", "dtype", stored)
         how = checkpoint.activations.get(name)
+        if how and how.calibrated and not calibration.is_usable(checkpoint, name):
+            _logger.warning("load: %r has no usable input scale, so that will be computed", name)
+            how = dataclasses.replace(how, calibrated=False)
         scale = (
             calibration.per_row(checkpoint, name, rows_of(q)) if how and how.calibrated else None
         )

@@ -9,7 +9,6 @@ from typing import Any
 
 from jax_mx.checkpoints import atomic, companions, configs, shards, sources
 from jax_mx.checkpoints.errors import problem
-from jax_mx.checkpoints.layouts import native
 from jax_mx.checkpoints.planning import Plan
 
 # Called with the bytes just written and the bytes to write in all.
@@ -28,6 +27,15 @@ def _check_destination(plan: Plan) -> None:
     if is_lone and configs.model_type(configs.read(file.parent)[0]):
         cause = "would be misread by the config.json beside it. Name its folder, or another file."
         raise problem(file, None, cause)
+
+
+def _check_companions(plan: Plan) -> None:
+    """Another model's chat template or vocabulary would pass for this one's."""
+    folder, home = plan.destination, plan.checkpoint.home
+    if home and configs.read(folder)[0] not in ({}, plan.checkpoint.config):
+        for stale in sorted(companions.listed(folder) - companions.listed(home)):
+            cause = f"holds another model's {str(stale)!r}, which would be left stale."
+            raise problem(folder, None, f"{cause} Choose another folder.")
 
 
 def _documents(plan: Plan) -> dict[str, Any]:
@@ -54,9 +62,9 @@ def write(
     folder, out = plan.destination if plan.is_folder else plan.destination.parent, plan.stored
     files, documents, stale = {plan.destination.name: out}, {}, []
     if plan.is_folder:
+        _check_companions(plan)
         stale, documents = shards.replaceable(folder), _documents(plan)
-        is_misread = plan.is_model and plan.layout is native.LAYOUT and plan.checkpoint.packed
-        stem = sources.STEMS[bool(is_misread)]
+        stem = sources.STEMS[plan.is_model and plan.is_ours_alone]
         files, index = shards.split(out, folder, stem, shard_bytes)
         documents |= {f"{stem}.safetensors{sources.INDEX}": index} if index else {}
     entry = list(documents if len(files) > 1 else files)[-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from typing import Any
 
@@ -41,6 +42,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 def add_destination(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "destination",
+        type=os.path.expanduser,
         help="a .safetensors or .gguf file, or a folder, which also gets the config and tokenizer",
     )
     written = ", ".join(name for name, layout in LAYOUTS.items() if layout.write)

@@ -22,6 +22,12 @@ NORMS = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
 MODEL = {f"model.layers.0.{x}.weight": normal(64, 64, seed=i) for i, x in enumerate(LAYERS)}
 MODEL |= {f"model.{x}.weight": normal(64).astype("bfloat16") for x in NORMS}
 MODEL |= {"model.embed_tokens.weight": normal(6, 64)}
+O_BIAS = "model.layers.0.self_attn.o_proj.bias"
+# Mistral's own file has the rows of this weight in llama.cpp's order already.
+CONSOLIDATED = {
+    k.replace("model.layers.0.self_attn.q_proj", "layers.0.attention.wq"): x
+    for k, x in MODEL.items()
+}
 
 
 def model(folder, kind, tensors=MODEL, **config):
@@ -83,6 +89,12 @@ def test_a_transformers_model_gets_llama_cpps_names_and_metadata(run, tmp_path, 
         ("llama", {"rope_scaling": {"type": "dynamic"}}, "'dynamic'.*convert_hf_to_gguf"),
         ("llama", {"num_hidden_layers": 2}, "'blk.1.attn_k.weight' is needed"),
         ("llama", {"tensors": MODEL | {"extra.weight": normal(2)}}, "'extra.weight' has no place"),
+        ("qwen3", {}, "'blk.0.attn_k_norm.weight' is needed"),
+        ("qwen3", {"tensors": MODEL | {O_BIAS: normal(64)}}, "o_proj.bias' has no place"),
+        ("llama", {"tensors": MODEL | {"lm_head.bias": normal(6)}}, "head.bias' has no place"),
+        ("qwen2", {"rope_scaling": {"type": "llama3"}}, "'llama3'.*convert_hf_to_gguf"),
+        ("llama", {"num_key_value_heads": 1}, "64 rows, but the config's heads need 32"),
+        ("mistral", {"tensors": CONSOLIDATED}, "wq.weight' is not named as in transformers"),
         ("llama", {"hidden_size": None}, "lacks a value"),
     ],
 )
@@ -90,6 +102,23 @@ def test_what_llama_cpp_would_not_run_is_refused(tmp_path, kind, changes, messag
     source = model(tmp_path / "in", kind, **changes)
     with pytest.raises(CheckpointError, match=message):
         save(tmp_path / "m.gguf", load(source), like=source)
+
+
+def test_rows_are_paired_only_once(run, tmp_path):
+    source, first = model(tmp_path / "in", "llama"), tmp_path / "a.gguf"
+    run("quantize", source, first)
+    run("convert", first, source / "beside.safetensors")
+    run("convert", source / "beside.safetensors", tmp_path / "b.gguf")
+    assert contents(tmp_path / "b.gguf") == contents(first)
+    with pytest.raises(CheckpointError, match="not named as in transformers"):
+        save(tmp_path / "c.gguf", load(first), like=source)
+
+
+def test_a_models_weights_are_never_transposed(run, tmp_path):
+    run("convert", source := model(tmp_path / "in", "llama"), dense := tmp_path / "dense.gguf")
+    for path in (source, dense):
+        error = run("quantize", path, tmp_path / "m.gguf", "--input-axis", "-2", status=1)
+        assert "would be transposed" in error and not (tmp_path / "m.gguf").exists()
 
 
 def test_a_tensor_scale_is_used_only_where_llama_cpp_applies_it(run, tmp_path):

@@ -141,6 +141,53 @@ def test_the_last_line_names_the_programs(run, tmp_path):
     assert run("quantize", source, tmp_path / "b.safetensors").endswith("runs in: jax_mx\n")
 
 
+@pytest.mark.parametrize("rule", ["*k_proj*=mxfp8", "*k_proj*=dense"])
+def test_no_server_is_named_for_a_fused_layer_in_two_formats(run, tmp_path, rule):
+    source = write_model(tmp_path / "in", FUSED, model_type="llama")
+    report = run("quantize", source, tmp_path / "out", "--rule", rule, "--json")
+    assert (report["runs_in"], report["made_for"]) == (["jax_mx", "transformers"], [])
+
+
+@pytest.mark.parametrize(
+    "name", ["blk.0.ffn_up", "layers.0.attention.wq", "base_model.model.layers.0.up_proj"]
+)
+def test_another_programs_names_do_not_pass_for_the_models(run, tmp_path, name):
+    write_model(tmp_path, weights(**{UP: (8, 64)}), model_type="mistral")
+    source = write_raw(tmp_path / "other.safetensors", {f"{name}.weight": normal(8, 64)})
+    assert run("quantize", source, tmp_path / "a", "--json")["runs_in"] == ["jax_mx"]
+    assert not (tmp_path / "a/model.safetensors").exists()
+    assert "would not find" in run("convert", source, tmp_path / "b", status=1)
+
+
+def test_a_tree_that_does_not_fill_its_model_is_pointed_out(tmp_path, caplog):
+    tensors = weights(**{UP: (8, 64), "norm.weight": (64,)})
+    source = write_model(tmp_path / "in", tensors, model_type="llama")
+    for tree in (tensors, mx.quantize_tree(tensors, mx.mxfp4)):
+        with pytest.raises(CheckpointError, match="not named as in `like`"):
+            save(tmp_path / "out", {"params": tree}, like=source)
+    save(tmp_path / "ours", {"params": tree}, like=source, layout="jax-mx")
+    assert not caplog.text and not (tmp_path / "out").exists()
+    save(tmp_path / "out", {UP: tree[UP]}, like=source)
+    assert "lacks 'norm.weight' and 0 more" in caplog.text
+
+
+def test_another_models_template_is_not_left_behind(run, tmp_path):
+    a, b = (write_model(tmp_path / x, weights(**{UP: (8, 64)}), model_type=x) for x in "ab")
+    (a / "chat_template.jinja").write_text("{{ a }}")
+    run("quantize", a, out := tmp_path / "out")
+    (out / "NOTICE").write_text("")
+    run("quantize", a, out, "--format", "nvfp4")
+    (out / "NOTICE").unlink()
+    assert "another model's 'chat_template.jinja'" in run("quantize", b, out, status=1)
+
+
+def test_a_tilde_is_the_home_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(write_model(tmp_path / "in", weights(**{UP: (8, 64)})))
+    run("quantize", "~/in", "~/out")
+    assert list(load(tmp_path / "out")) == [UP]
+
+
 def test_a_lone_file_does_not_take_the_place_of_a_models_weights(tmp_path):
     write_model(tmp_path, weights(**{UP: (8, 64)}), model_type="llama")
     with pytest.raises(CheckpointError, match="misread by the config"):
@@ -307,6 +354,8 @@ def test_the_models_code_and_template_are_carried_but_no_other_script(run, tmp_p
         "parts/rope.py": "",
         "ops.py": "from .net import Net\n",
         "words.py": "",
+        "source.spm": "",
+        "normalizer.json": "{}",
         "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["words.Words", null]}}',
         "chat_template.jinja": "{{ messages }}",
         "additional_chat_templates/tools.jinja": "{{ tools }}",

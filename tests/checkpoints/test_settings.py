@@ -1,5 +1,6 @@
 """Activation and KV-cache settings survive every conversion, and take effect under `quantized`."""
 
+import dataclasses
 import functools
 import itertools
 import pickle
@@ -23,7 +24,7 @@ from checkpoint_files import (
 )
 
 import jax_mx as mx
-from jax_mx.checkpoints import describe, load, save
+from jax_mx.checkpoints import CheckpointError, describe, load, save
 
 X = normal(5, 256, seed=3) * 2 ** normal(5, 1, seed=4)
 FLOAT4, FLOAT8 = ({"num_bits": bits, "type": "float"} for bits in (4, 8))
@@ -258,3 +259,61 @@ def test_each_group_gives_its_own_layers_their_settings(tmp_path):
     save(tmp_path / "out", load(source), like=source)
     for folder in (source, without_metadata(tmp_path / "out")):
         assert list(describe(folder)["activations"]) == ["h.0.mlp.weight"]
+
+
+def static_fp8(folder, scale=2.0**-7):
+    data, scales, _ = fp8((6, 256), (6, 256))
+    tensors = {"l.weight": data, "l.weight_scale": scales[0, 0], "l.input_scale": np.float32(scale)}
+    scheme = {"quant_method": "fp8", "activation_scheme": "static"}
+    return write_model(folder, tensors, model_type="llama", quantization_config=scheme)
+
+
+def test_static_fp8_is_saved_where_other_programs_see_that_it_is(tmp_path, caplog):
+    source = static_fp8(tmp_path / "in")
+    save(tmp_path / "a", load(source), like=source)
+    params = load(without_metadata(tmp_path / "a"))
+    assert_product(mx.quantized(layer)(params, X), CASES["static"][2](), params["l.weight"])
+    assert not caplog.text
+    save(tmp_path / "b", load(source), like=source, layout="fp8")
+    assert "only jax_mx reads the activation settings" in caplog.text
+
+
+def test_the_input_scale_of_fp8_is_not_taken_for_nvfp4s(run, tmp_path):
+    params = load(source := static_fp8(tmp_path / "in"))
+    params["l.weight"] = mx.quantize(mx.dequantize(params["l.weight"]), mx.nvfp4)
+    save(tmp_path / "a", params, like=source)
+    run("quantize", source, tmp_path / "b", "--format", "nvfp4")
+    for params in (load(tmp_path / x) for x in "ab"):
+        assert_product(mx.quantized(layer)(params, X), CASES["static"][2](), params["l.weight"])
+
+
+def test_exact_inputs_stay_exact_through_a_layout_that_cannot_say_so(run, tmp_path):
+    save(tmp_path / "a", tree := {"l.weight": packed(mx.mxfp8)}, layout="compressed-tensors")
+    report = run("convert", tmp_path / "a", tmp_path / "b", "--layout", "modelopt", "--json")
+    assert report["undeclared"] == ["activation"]
+    assert_same(load(tmp_path / "b"), tree)
+
+
+@pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf])
+def test_an_unusable_input_scale_is_computed_instead(tmp_path, caplog, scale):
+    nvfp4 = published(tmp_path / "a", "nvfp4", {"l.input_global_scale": np.float32([scale])})
+    for source, expected in (
+        (nvfp4, oracle.fake_quantize(X, mx.nvfp4)),
+        (static_fp8(tmp_path / "b", scale), CASES["tensor"][2]()),
+    ):
+        params = load(source)
+        assert_product(jax.jit(mx.quantized(layer))(params, X), expected, params["l.weight"])
+    assert caplog.text.count("'l.weight' has no usable input scale") == 2
+
+
+def test_a_changed_input_scale_is_never_dropped(tmp_path):
+    params = load(source := published(tmp_path / "in", "nvfp4"))
+    w = params["l.weight"]
+    params["l.weight"] = dataclasses.replace(w, input_scale=2 * w.input_scale)
+    nudged = params | {"l.input_global_scale": np.float32([256.1])}
+    for tree in (params, nudged):
+        with pytest.raises(CheckpointError, match="another input_scale than the tensor"):
+            save(tmp_path / "out", tree, like=source)
+    del params["l.input_global_scale"]
+    save(tmp_path / "out", params, like=source)
+    assert load(tmp_path / "out")["l.input_global_scale"] == 256

@@ -49,6 +49,16 @@ def input_scale(checkpoint: Checkpoint, weight: str) -> Lazy | None:
     return base.reciprocal(scale.file, name, scale) if name.endswith(DIVISOR) else scale
 
 
+def is_usable(checkpoint: Checkpoint, weight: str) -> bool:
+    """A layer that calibration never reached, such as a rare expert, may have a scale of 0."""
+    name = str(stored_as(checkpoint.tensors, weight))
+    stored = checkpoint.tensors[name]
+    assert isinstance(stored, Lazy)
+    scale = stored.read().astype(np.float32)
+    deciding = scale.min() if name.endswith(DIVISOR) else scale.max()
+    return bool(np.isfinite(scale).all() and deciding >= np.finfo(np.float32).tiny)
+
+
 def per_row(checkpoint: Checkpoint, weight: str, rows: tuple[int, ...]) -> Lazy:
     scale = input_scale(checkpoint, weight)
     assert scale is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -22,6 +23,12 @@ ROUTE = (
     "Make a dense GGUF with llama.cpp's convert_hf_to_gguf.py, and run `jax-mx quantize` on that."
 )
 _TABLE = "token_embd.weight"
+# The gguf package has names for these, but llama.cpp refuses a file that has them.
+_UNUSED = {
+    "llama": ("output.bias",),
+    "qwen2": ("attn_output.bias",),
+    "qwen3": ("attn_output.bias", "output.bias"),
+}
 
 
 def _head_size(config: dict[str, Any]) -> int:
@@ -79,7 +86,8 @@ def _check(config: dict[str, Any], where: object) -> str:
     plain_yarn = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
     odd = [key for key, usual in plain_yarn.items() if rope.get(key, usual) not in (usual, None)]
     odd += [key for key in ("attention_factor", "mscale") if rope.get(key)]
-    odd += [rope["type"]] * (rope["type"] not in ("default", "linear", "yarn", "llama3"))
+    ropes = ["default", "linear", "yarn", *["llama3"] * (_ARCHITECTURES[str(kind)] == "llama")]
+    odd += [rope["type"]] * (rope["type"] not in ropes)
     odd += [config["hidden_act"]] if config.get("hidden_act", "silu") != "silu" else []
     if odd:
         raise problem(where, None, f"cannot describe the model's {odd[0]!r} to llama.cpp. {ROUTE}")
@@ -108,14 +116,28 @@ def _renamed(checkpoint: Checkpoint, architecture: str, where: object) -> dict[s
     for name in checkpoint.tensors:
         if not name.endswith(("rotary_emb.inv_freq", "_scale")):
             names[name] = known.get_name(name, (".weight", ".bias"))
-            if names[name] is None:
+            if (
+                names[name] is None
+                or re.sub(r"blk\.\d+\.", "", names[name]) in _UNUSED[architecture]
+            ):
                 raise problem(where, name, f"has no place in llama.cpp's {architecture}. {ROUTE}")
     needed = ["attn_norm", *(f"attn_{x}" for x in ("q", "k", "v", "output")), "ffn_norm"]
     needed += ["ffn_gate", "ffn_up", "ffn_down"]
+    needed += ["attn_q_norm", "attn_k_norm"] * (architecture == "qwen3")
     wanted = [f"blk.{i}.{part}.weight" for i in range(layers) for part in needed]
     for name in sorted({_TABLE, "output_norm.weight", *wanted} - {*names.values()}):
         raise problem(where, name, "is needed by llama.cpp, but the model has no such tensor.")
     return names
+
+
+def _check_rotated(name: str, x: Tensor, config: dict[str, Any], where: object) -> None:
+    """The order of the rows of a query or a key follows from its name and the config's sizes."""
+    if not re.search(r"\.[qk]_proj\.", name):
+        cause = "is not named as in transformers, so the order of its rows is not known."
+        raise problem(where, name, f"{cause} {ROUTE}")
+    keys = config.get("num_key_value_heads") if ".k_proj." in name else None
+    if (rows := (keys or config["num_attention_heads"]) * _head_size(config)) != x.shape[0]:
+        raise problem(where, name, f"has {x.shape[0]} rows, but the config's heads need {rows}.")
 
 
 def _translated(checkpoint: Checkpoint, where: object) -> Checkpoint:
@@ -123,8 +145,9 @@ def _translated(checkpoint: Checkpoint, where: object) -> Checkpoint:
     names, tensors = _renamed(checkpoint, architecture, where), {}
     for name, new in names.items():
         x = checkpoint.tensors[name]
-        if architecture == "llama" and new.split(".")[-2] in ("attn_q", "attn_k"):
-            x = _paired(x, _head_size(config))
+        if new.split(".")[-2] in ("attn_q", "attn_k"):
+            _check_rotated(name, x, config, where)
+            x = _paired(x, _head_size(config)) if architecture == "llama" else x
         tensors[new] = x.astype(np.float32) if isinstance(x, Lazy) and len(x.shape) == 1 else x
     spare = {name: x for name, x in checkpoint.dense.items() if name.endswith("_scale")}
     for name in checkpoint.packed:
@@ -148,9 +171,15 @@ def _translated(checkpoint: Checkpoint, where: object) -> Checkpoint:
     )
 
 
+def _to_translate(checkpoint: Checkpoint) -> str | None:
+    """The model's type, unless its tensors came from GGUF, whatever config lies beside them."""
+    is_new = container.architecture(checkpoint.gguf) == container.UNKNOWN
+    return configs.model_type(checkpoint.config) if is_new else None
+
+
 def without_tensor_scale(checkpoint: Checkpoint, names: Collection[str]) -> set[str]:
     """Those of a source's weights that need a tensor scale of 1 in a GGUF file."""
-    kind, renamed = configs.model_type(checkpoint.config), {name: name for name in names}
+    kind, renamed = _to_translate(checkpoint), {name: name for name in names}
     architecture = _ARCHITECTURES.get(kind or "") or container.architecture(checkpoint.gguf)
     if kind in _ARCHITECTURES:
         known = _name_map(architecture, len(checkpoint.tensors))
@@ -158,11 +187,16 @@ def without_tensor_scale(checkpoint: Checkpoint, names: Collection[str]) -> set[
     return {name for name in names if not applies_scale(architecture, renamed[name])}
 
 
-def translated(checkpoint: Checkpoint, where: object) -> Checkpoint:
+def fitted(checkpoint: Checkpoint, where: object) -> Checkpoint:
+    """A model as llama.cpp runs it. Tensors that belong to no model stay as they are."""
     try:
-        return _translated(checkpoint, where)
+        result = _translated(checkpoint, where) if _to_translate(checkpoint) else checkpoint
     except CheckpointError:
         raise
     except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
         cause = f"the model's config or tokenizer lacks a value, or has a wrong one: {error!r}."
         raise problem(where, None, cause) from error
+    if result.transposed and container.architecture(result.gguf) != container.UNKNOWN:
+        cause = "would be transposed, but llama.cpp needs it as it is, with its inputs last."
+        raise problem(where, result.transposed[0], cause)
+    return result
