@@ -25,7 +25,8 @@ class Activations:
     def __post_init__(self) -> None:
         as_scale_rule("Activations", self.format, self.scale_rule)
         scopes = ("block", "row", "tensor") if self.format.scale == "f32" else ("block",)
-        if self.per not in scopes or (self.calibrated and not self.has_tensor_scale):
+        may_be = (False, True) if self.has_tensor_scale else (False,)
+        if self.per not in scopes or self.calibrated not in may_be:
             raise ValueError(f"Activations: {self} does not describe a way to scale.")
 
     @property

@@ -10,7 +10,17 @@ import gguf
 import jax
 import numpy as np
 import pytest
-from checkpoint_files import FOREIGN, file_name, normal, packed, write_gguf, write_raw
+from checkpoint_files import (
+    E4M3,
+    FOREIGN,
+    file_name,
+    fp8,
+    normal,
+    packed,
+    write_gguf,
+    write_model,
+    write_raw,
+)
 
 import jax_mx as mx
 from jax_mx.checkpoints import CheckpointError, describe, load, save
@@ -43,19 +53,24 @@ def traced_allocations(tmp_path):
 
 
 def attempt(path, folder, *, copy=False):
-    """The bytes of each tensor, or None after a short CheckpointError that names the file."""
+    """The bytes of each tensor, or None after a short CheckpointError that names the file.
+
+    `copy` also writes them, in the layout that it names or else in their own.
+    """
     tracemalloc.reset_peak()
     before, start = tracemalloc.get_traced_memory()[0], time.thread_time()
     try:
         json.dumps(describe(path), allow_nan=False)
         checkpoint = open_checkpoint(path)
-        layout = LAYOUTS[checkpoint.layout]
+        layout = LAYOUTS[copy if isinstance(copy, str) else checkpoint.layout]
         contents = {}
         for name, tensor in checkpoint.tensors.items():
             leaves = jax.tree.leaves(tensor)
             arrays = [leaf.read() for leaf in leaves]
             assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in leaves]
             contents[name] = [x.tobytes() for x in arrays]
+        if any(checkpoint.activations.values()):
+            hash(jax.tree.structure(load(path)))  # As jit does.
         if copy:
             write(plan(folder / "copy" / file_name(layout.name), checkpoint, layout))
     except CheckpointError as error:
@@ -154,6 +169,85 @@ def test_a_config_and_an_index(tmp_path, layout, format, rounds):
         read.add(contents is not None)
         assert contents in (None, whole), file.read_text()
         file.write_text(documents[file])
+    assert read == {True, False}
+
+
+def published(layout):
+    """The tensors, metadata and config of a layout that `save` does not fill so."""
+    q, (data, scales, _) = packed(mx.nvfp4, (2, 64)), fp8((3, 256), (128, 128))
+    if layout == "fp8":
+        scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
+        scheme["weight_block_size"] = [128, 128]
+        return {"l.weight": data, "l.weight_scale_inv": scales}, {}, {"quantization_config": scheme}
+    if layout == "mlx":
+        tensors = {"l.weight": q.data.view(np.uint32), "l.scales": q.scales}
+        return tensors, {}, {"quantization": {"bits": 4, "group_size": 16, "mode": "nvfp4"}}
+    mx8, one = packed(mx.mxfp8, (2, 64)), np.float32(1)
+    tensors = {"a._weight_qdata": q.data, "a._weight_scale": q.scales.view(E4M3)}
+    tensors |= {"a._weight_per_tensor_scale": one, "a._weight_act_per_tensor_scale": one}
+    tensors |= {"b._weight_qdata": mx8.data.view(E4M3), "b._weight_scale": mx8.scales}
+    tensors |= {"c._weight_qdata": data, "c._weight_scale": scales}
+    element = {"elem_dtype": {"_data": "float8_e4m3fn"}, "block_size": 32}
+    weights = {
+        "a.weight": ("NVFP4Tensor", {"is_swizzled_scales": False}, {"block_size": 16}),
+        "b.weight": ("MXTensor", element, element | {"scaling_mode": {"_data": "RCEIL"}}),
+        "c.weight": (
+            "Float8Tensor",
+            {"block_size": [128, 128]},
+            {"granularity": {"_type": "PerRow"}},
+        ),
+    }
+    metadata = {}
+    for name, (kind, fields, inputs) in weights.items():
+        parts = [x.partition("_weight_")[2] for x in tensors if x[0] == name[0]]
+        fields = fields | {"act_quant_kwargs": {"_data": inputs}}
+        metadata[name] = json.dumps({"_type": kind, "_data": fields, "_tensor_data_names": parts})
+    return tensors, metadata, {"quantization_config": {"quant_method": "torchao"}}
+
+
+@pytest.mark.parametrize("layout", ["fp8", "mlx", "torchao"])
+def test_a_published_header_and_config(tmp_path, layout, rounds):
+    (tensors, metadata, config), rng, read = published(layout), random.Random(layout), set()
+    folder = write_model(tmp_path / "model", tensors, metadata or None, **config)
+    assert describe(folder)["layout"] == layout
+    header, body = split(path := folder / "model.safetensors")
+    whole = sorted(attempt(folder, tmp_path).values())
+    for i in range(2 * rounds):
+        join(path, mutated(header, rng) if i % 3 else header, body)
+        (folder / "config.json").write_text(json.dumps(config if i % 3 else mutated(config, rng)))
+        contents = attempt(folder, tmp_path, copy=i % 8 == 0 and "compressed-tensors")
+        read.add(contents is not None)
+        assert contents is None or sorted(contents.values()) == whole, split(path)[0]
+    assert read == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("key", "copies"),
+    [("jax_mx.settings", ["modelopt", "compressed-tensors", "gguf"]), ("jax_mx.gguf", ["gguf"])],
+)
+def test_what_the_metadata_carries(tmp_path, key, copies, rounds):
+    inputs = {
+        "format": ["e2m1", 16, "e4m3"],
+        "per": "block",
+        "scale_rule": None,
+        "calibrated": True,
+    }
+    carried = {
+        "jax_mx.settings": {
+            "activations": [{"names": ["l.weight"], "inputs": inputs}],
+            "kv_cache": {"num_bits": 8, "type": "float", "strategy": "tensor"},
+        },
+        "jax_mx.gguf": {"name": [[8], "a"], "size": [[4], 3], "tokens": [[9, 8], ["a", "b"]]},
+    }[key]
+    path, rng, read = tmp_path / "m.safetensors", random.Random(key), set()
+    save(path, {"l.weight": packed(mx.nvfp4, (2, 64)), "l.input_scale": np.float32(2)})
+    (header, body), whole = split(path), attempt(path, tmp_path)
+    for i in range(2 * rounds):
+        header["__metadata__"][key] = json.dumps(mutated(carried, rng) if i else carried)
+        join(path, header, body)
+        contents = attempt(path, tmp_path, copy=copies[i % len(copies)])
+        read.add(contents is not None)
+        assert contents == whole or (i and contents is None), header["__metadata__"][key]
     assert read == {True, False}
 
 

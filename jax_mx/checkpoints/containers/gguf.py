@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import struct
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -93,10 +94,11 @@ def from_json(values: Mapping[str, Any]) -> dict[str, Entry]:
             return list(map(decoded, x))
         return x.encode("latin-1") if isinstance(x, str) else x
 
-    return {
-        key: Entry(tuple(types), functools.partial(decoded, x))
-        for key, (types, x) in values.items()
-    }
+    def entry(types: Any, x: Any) -> Entry:
+        value = decoded(x)
+        return Entry(tuple(types), lambda: value)
+
+    return {key: entry(*pair) for key, pair in values.items()}
 
 
 def _declare(writer: Any, stored: Stored, name: str) -> None:
@@ -112,19 +114,26 @@ def _declare(writer: Any, stored: Stored, name: str) -> None:
     writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, raw_dtype)
 
 
-def write(path: Path, stored: Stored, progress: Callable[[int], object]) -> None:
-    gguf = require("gguf")
-    writer = gguf.GGUFWriter(path, architecture(stored.gguf))
+def _write_metadata(writer: Any, stored: Stored) -> None:
     for key, entry in stored.gguf.items():
         if key != _ARCHITECTURE and (value := entry.read()) != []:  # It cannot write an empty one.
-            writer.add_key_value(key, value, *map(gguf.GGUFValueType, entry.types))
+            writer.add_key_value(key, value, *map(require("gguf").GGUFValueType, entry.types))
     for key in filter(stored.metadata.__contains__, _OURS):
         writer.add_string(key, stored.metadata[key])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+
+
+def write(path: Path, stored: Stored, progress: Callable[[int], object]) -> None:
+    writer = require("gguf").GGUFWriter(path, architecture(stored.gguf))
     for name in stored.tensors:
         _declare(writer, stored, name)
     with contextlib.closing(writer):
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
+        try:
+            _write_metadata(writer, stored)
+        except (struct.error, ValueError, TypeError, OverflowError) as error:
+            cause = f"cannot hold the source's GGUF metadata, which is damaged: {str(error)!r}."
+            raise problem(stored.where, None, cause) from error
         writer.write_ti_data_to_file()
         for tensor in stored.tensors.values():
             writer.write_tensor_data(tensor.read().ravel().view(np.uint8))
