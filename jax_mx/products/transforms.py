@@ -23,12 +23,20 @@ from jax_mx.products.primitive import contract, product_p
 _expand = base.on_leaves(passes.expand)
 
 
+def _tangent_dtype(dot: Any, work: Any) -> Any:
+    """A carrier alone keeps its dtype, so that its gradient is written in that at once."""
+    moving = [x for x in jax.tree.leaves(dot) if not base.is_zero(x)]
+    is_carried = isinstance(dot, MXArray) and len(moving) == 1 and moving[0] is dot.carrier
+    return dot.carrier.dtype if is_carried else work
+
+
 def bilinear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     """The derivative of a product in its first two operands."""
     result, terms = base.bind(primitive, *primals, **params), []
     work = work_dtype(result.dtype, primals[0].dtype, primals[1].dtype)
     for side in (0, 1):
-        dot = tangent_of_values(primals[side], tangents[side], work, params["backend"])
+        dtype = _tangent_dtype(tangents[side], work)
+        dot = tangent_of_values(primals[side], tangents[side], dtype, params["backend"])
         if dot is not None:
             terms.append([dot if i == side else x for i, x in enumerate(primals)])
     if not terms:

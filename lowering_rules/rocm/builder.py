@@ -56,6 +56,8 @@ class Buffer:
 
     def held(self) -> Buffer:
         """With its address in a register, as a sum that the compiler cannot take apart again."""
+        if not self.kernel.target.takes_assembly:
+            return self
         assembly = f'llvm.inline_asm "", "=v,0" {self.name} : ({self.pointer}) -> {self.pointer}'
         return dataclasses.replace(self, name=self.kernel.define(assembly))
 
@@ -143,6 +145,8 @@ class Builder:
 
     def pinned(self, value: Value) -> Value:
         """The same value, but nothing that uses it can move above this point."""
+        if not self.target.takes_assembly:
+            return value
         if value.type.lanes == 1:  # LLVM finds no register for such a vector.
             return self.pinned(value[0]).splat(1)
         assembly = f'llvm.inline_asm has_side_effects "", "=v,0" {value}'

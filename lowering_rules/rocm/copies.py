@@ -27,7 +27,7 @@ class Source:
             )
 
     def copy(self, shared: Value, own: Value, lds: Buffer, first: Value) -> None:
-        """Start to copy each lane's chunk at `shared + own`. A wave's land in order from `first`."""
+        """Start to copy each lane's chunk at `shared + own`. They land in order from `first`."""
         kernel = self._buffer.kernel
         zero = kernel.constant(0, I32)
         if kernel.target.copies is Copies.BY_WAVE:

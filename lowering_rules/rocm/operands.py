@@ -206,7 +206,7 @@ class Reader:
         return codes.decode(found, E4M3)
 
     def as_bf16(self, piece: list[Value], count: int, part: range, parts: int) -> list[Value]:
-        """Some of a piece's `count` values, which start at a word, as the words of `parts` bf16s."""
+        """Some of a piece's `count` values, from the start of a word, as `parts` bf16 vectors."""
         side, target, (words, *scales) = self.side, self.kernel.target, piece
         words = words[part.start * side.bits // 32 : ceil_div(part.stop * side.bits, 32)]
         if side.name.startswith("bf16"):

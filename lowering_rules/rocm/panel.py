@@ -55,19 +55,26 @@ class Panel:
 
     def _twist(self, row: Value) -> Value:
         """What a row's byte offsets are XORed with."""
-        banks, chunks = self._kernel.target.bank_bytes, self._pitch // CHUNK
-        turn = row // max(banks // self._pitch, 1)
+        target, chunks = self._kernel.target, self._pitch // CHUNK
+        turn = row // max(target.bank_bytes // self._pitch, 1)
+        # gfx950 serves loads from rows 0 to 3 and 12 to 15 with the next chunk of rows 4 to 11, and
+        # stores with half its banks.
+        if (target.wave, target.bank_bytes) == (64, 256):
+            turn = turn * 3 if chunks == 4 else row
         if self._feed.side.across:  # Neighbouring lanes store rows that are 8 apart.
-            turn ^= row // EDGE
-        if (self._kernel.target.wave, banks, chunks) == (64, 256, 4):
-            turn *= 3  # Rows 0 to 3 and 12 to 15 are served with the next chunk of rows 4 to 11.
+            turn ^= row // 8 % 4 * 2 + row // 32 % 2
         return turn % chunks * CHUNK
+
+    def _staggered(self, offset: Value) -> Value:
+        """The second half of a long bf16 row has its chunks reversed in fours, which is its own
+        inverse. So the threads that widen one row store to different banks."""
+        return offset ^ offset // 128 % 2 * (3 * CHUNK) if self._feed.parts else offset
 
     def _at(
         self, stage: Value, row: Value, more: int, offset: Value, part: int
     ) -> tuple[Buffer, Value]:
         """Byte `offset` of row `row + more`. Rows with one twist share an address register."""
-        period = EDGE * (self._pitch // CHUNK if self._feed.side.across else 1)
+        period = 64 if self._feed.side.across else EDGE
         row += more % period
         address = row * self._pitch + (offset ^ self._twist(row))
         base = self._lds.at(dataclasses.replace(address, multiple=math.gcd(offset.multiple, CHUNK)))
@@ -77,7 +84,7 @@ class Panel:
     def _position(self, offset: Value) -> Value:
         """Where the byte at `offset` of a row's step goes, before the twist."""
         groups, block = self._kernel.target.groups, 32 * self._pitch // self._tile.depth
-        offset = _transposed(offset, block, groups, self._regrouped)
+        offset = self._staggered(_transposed(offset, block, groups, self._regrouped))
         if self._feed.bits == 6:  # A lane takes both chunks of a block.
             return _transposed(offset, CHUNK, groups, 2)
         if self._unit < CHUNK:  # A chunk has a lane's share of two instructions.
@@ -106,21 +113,25 @@ class Panel:
             row = kernel.thread * CHUNK // self._pitch + start // self._pitch
             position = kernel.thread * CHUNK % self._pitch ^ self._twist(row)
             offset = _transposed(position, block, self._regrouped, kernel.target.groups)
-            yield functools.partial(copy, self._reader.offset(row) + offset, start)
+            yield functools.partial(copy, self._reader.offset(row) + self._staggered(offset), start)
 
     def moves(self) -> list[Move]:
         """This thread's pieces of a step. Neighbouring threads take neighbours in memory."""
         tile, is_across = self._tile, self._feed.side.across
         lines, count = tile.piece(self._feed, self._rows)
         per_line = (self._rows if is_across else tile.depth) // count
-        line, start = (
-            self._kernel.thread // per_line * lines,
-            self._kernel.thread % per_line * count,
-        )
+        # Those that fill one chunk of LDS together are neighbours too.
+        thread, together = self._kernel.thread, 8 // lines if is_across else 1
+        line = (thread // (per_line * together) * together + thread % together) * lines
+        start = thread // together % per_line * count
         others = range(0, tile.depth if is_across else self._rows, tile.threads // per_line * lines)
         if is_across:
             return [self._across(line + more, start, lines, count) for more in others]
         return [self._along(line, more, start, count) for more in others]
+
+    def _hold_back(self, _: Value, piece: list[Value]) -> None:
+        """Keep the work on a piece's scales from moving up to their load, and waiting there."""
+        piece[1:] = map(self._kernel.pinned, piece[1:])
 
     def _along(self, row: Value, more: int, k: Value, count: int) -> Move:
         feed, reader, depth = self._feed, self._reader, self._tile.depth
@@ -143,7 +154,7 @@ class Panel:
         ranges = [range(i, i + size) for i in range(0, count, size)]
         units = range(size * bits // 8 // self._unit)
         places = itertools.product(ranges, range(feed.parts or 1), units)
-        return Move(fetch, [functools.partial(store, *place) for place in places])
+        return Move(fetch, [self._hold_back, *(functools.partial(store, *x) for x in places)])
 
     def _across(self, k: Value, row: Value, lines: int, count: int) -> Move:
         reader, depth, parts = self._reader, self._tile.depth, self._feed.parts or 1
@@ -153,13 +164,14 @@ class Panel:
             return [x for start in starts for x in reader.piece(row, start, count, at_edge, True)]
 
         def store(stage: Value, fetched: list[Value]) -> None:
-            size = len(fetched) // lines
+            size, offset = len(fetched) // lines, self._staggered(k * 2)
+            offset = dataclasses.replace(offset, multiple=2 * lines)
             pieces = (fetched[i : i + size] for i in range(0, len(fetched), size))
             decoded = [reader.as_bf16(piece, count, range(count), parts) for piece in pieces]
             for part in range(parts):
                 halves = [line[part].view(I16) for line in decoded]
                 for i in range(count):
-                    base, rest = self._at(stage, row, i, k * 2, part)
+                    base, rest = self._at(stage, row, i, offset, part)
                     base.store(rest, stack([line[i] for line in halves]))
 
         return Move(fetch, [store])

@@ -83,8 +83,6 @@ class Output:
                 values = values.to(F64) * of_row[0].to(F64)
             if scaled and (of_columns := b.row_scales(column, count)) is not None:
                 values = values.to(F64) * of_columns.to(F64)
-            if element.bits < 32:  # The rounding to f32 must not merge with the one that follows.
-                values = a.kernel.pinned(values.to(F32))
             words = values.to(F32).to(codes.mlir_type(element)).view(integer(element.bits))
             offset = ((self._matrix * a.side.rows + down) * columns + along) * (element.bits // 8)
             tail = Tail(along + count > columns, columns % count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jax_mx.lowering_rules.rocm.selection import Prepared, selector
 from jax_mx.lowering_rules.rocm.skinny import MAX_ROWS, skinny_matmul
 from jax_mx.lowering_rules.rocm.targets import Target
 from jax_mx.lowering_rules.rocm.tiled import tiled_matmul
+from jax_mx.lowering_rules.rocm.tiles import best_tiles
 from jax_mx.products.precision import EXACT
 
 
@@ -26,9 +28,11 @@ def _side(x: Matrices) -> Side:
     return Side(element, x.format, x.batch, x.rows, x.depth, x.across)
 
 
-def _program(target: Target, problem: Problem) -> Program:
-    is_skinny = problem.row_counts[1] <= MAX_ROWS and not problem.a.across and not problem.b.across
-    return (skinny_matmul if is_skinny else tiled_matmul)(target, problem)
+def _programs(target: Target, problem: Problem) -> Iterator[Program]:
+    if problem.row_counts[1] <= MAX_ROWS and not problem.a.across and not problem.b.across:
+        yield skinny_matmul(target, problem)
+    for tile in best_tiles(target, problem):
+        yield tiled_matmul(problem, tile)
 
 
 def _result(problem: Problem, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
@@ -51,7 +55,7 @@ def product(
         (product,) = call(buffers(x.mT if turned else x) + buffers(y), _result(problem, result))
         return product if order == 1 else product.mT
 
-    return _program(target, problem), run
+    return _programs(target, problem), run
 
 
 def _stack(x: Any, summed: int) -> Side:
@@ -67,7 +71,7 @@ def _grouped(target: Target, problem: Problem, dtype: np.dtype) -> Prepared:
     def run(call: Any, x: Any, y: Any, bounds: jax.Array) -> jax.Array:
         return call([bounds, *buffers(x), *buffers(y)], _result(problem, dtype))[0]
 
-    return _program(target, problem), run
+    return _programs(target, problem), run
 
 
 @selector

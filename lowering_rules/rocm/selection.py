@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -17,8 +17,9 @@ from jax_mx.lowering_rules.rocm.compiler import Binary, CompilerError
 from jax_mx.lowering_rules.rocm.steppings import chip_of, target_named
 from jax_mx.lowering_rules.rocm.targets import TARGETS, Target
 
-# A program, and a function of the call that launches it and of the primitive's operands.
-Prepared = tuple[Program, Callable[..., Any]]
+# A program, or several from the best down, of which the first that does not spill is taken; and a
+# function of the call that launches it and of the primitive's operands.
+Prepared = tuple[Program | Iterable[Program], Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,13 @@ def choose_target(backend: Backend) -> Target:
     return target
 
 
+def _without_scratch(programs: Iterable[Program]) -> Binary:
+    for binary in map(compiler.compile_program, programs):
+        if not resources.resources(binary).scratch_bytes:
+            return binary
+    raise Unsupported("its kernel would spill registers to scratch memory")
+
+
 def selector(prepare: Callable[..., Prepared]) -> Selector:
     @functools.wraps(prepare)
     def select(*operands: Any, **params: Any) -> Kernel | Declined:
@@ -55,7 +63,7 @@ def selector(prepare: Callable[..., Prepared]) -> Selector:
                 raise Unsupported("the ROCm kernels do not compute in float64")
             if not all(isinstance(size, int) for x in avals for size in x.shape):
                 raise Unsupported("a shape is symbolic")
-            program, run = prepare(target, *operands, **params)
+            programs, run = prepare(target, *operands, **params)
         except Unsupported as reason:
             return Declined(str(reason))
         try:
@@ -63,13 +71,11 @@ def selector(prepare: Callable[..., Prepared]) -> Selector:
         except OSError as error:
             return Declined(f"the ROCm launcher did not load ({error})", warn=True)
         try:
-            binary = compiler.compile_program(program)
-        except CompilerError as error:
-            return Declined(str(error), warn=True)
-        if resources.resources(binary).scratch_bytes:
-            return Declined(f"{program.name} would spill registers to scratch memory")
+            binary = _without_scratch([programs] if isinstance(programs, Program) else programs)
+        except (CompilerError, Unsupported) as error:
+            return Declined(str(error), warn=isinstance(error, CompilerError))
         call = functools.partial(launch.launch, binary)
-        name = f"{chip_of(target)} {program.name}"
+        name = f"{chip_of(target)} {binary.program.name}"
         return RocmKernel(name, lambda *operands, **_: run(call, *operands), binary)
 
     return select

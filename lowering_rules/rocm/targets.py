@@ -74,6 +74,11 @@ class Target:
     def groups(self) -> int:
         return self.wave // EDGE
 
+    @property
+    def takes_assembly(self) -> bool:
+        """With more registers, inline assembly reaches only the first 256, and LLVM then spills."""
+        return self.registers <= 512
+
     def is_native(self, element: Element) -> bool:
         return element.name in self.elements
 

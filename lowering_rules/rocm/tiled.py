@@ -9,8 +9,8 @@ from jax_mx.lowering_rules.rocm.codes import EXPONENT
 from jax_mx.lowering_rules.rocm.pipeline import Sweep
 from jax_mx.lowering_rules.rocm.problem import Problem, share
 from jax_mx.lowering_rules.rocm.schedule import Operand
-from jax_mx.lowering_rules.rocm.targets import EDGE, Target
-from jax_mx.lowering_rules.rocm.tiles import Tile, choose_tile
+from jax_mx.lowering_rules.rocm.targets import EDGE
+from jax_mx.lowering_rules.rocm.tiles import Tile
 from jax_mx.lowering_rules.rocm.values import I8, I32, Value, concatenate, select
 
 # Under this factor, the product of two scales underflows only where its terms are below 2^-126.
@@ -35,8 +35,8 @@ def _scaled_twice(tile: Tile, a: Operand, b: Operand) -> list[Value]:
     )
 
 
-def tiled_matmul(target: Target, problem: Problem) -> Program:
-    tile = choose_tile(target, problem)
+def tiled_matmul(problem: Problem, tile: Tile) -> Program:
+    target = tile.target
     name = f"{problem.name}_{tile.plan.name}_tile{tile.rows}x{tile.columns}x{tile.depth}"
     kernel = Builder(name, target, problem.workgroups(tile.rows, tile.columns), tile.threads)
     with share(kernel, problem, tile.rows, tile.columns) as (lhs, rhs, output):

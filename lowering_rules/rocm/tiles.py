@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator
 
 from jax_mx.lowering_rules.rocm import copies
-from jax_mx.lowering_rules.rocm.builder import Unsupported
 from jax_mx.lowering_rules.rocm.copies import CHUNK
 from jax_mx.lowering_rules.rocm.matrix import Feed, Plan, Scaling, choose_plan
 from jax_mx.lowering_rules.rocm.memory import ceil_div
@@ -23,6 +23,8 @@ _DEPTHS = (512, 256, 128, 64, 32)
 _LEAST_ROW, _MOST_ROW = 4 * CHUNK, EDGE * CHUNK
 # Loading one row of a tile takes about as long as multiplying it by this many.
 _LOAD_COST = 64
+# And the end of a step as long as this much more of K.
+_BARRIER_COST = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,21 +124,27 @@ class Tile:
         return self._fits_lds() and self._fits_registers()
 
 
-def choose_tile(target: Target, problem: Problem) -> Tile:
-    """The tile that takes the least time, where each compute unit works through its share."""
+def best_tiles(target: Target, problem: Problem) -> Iterator[Tile]:
+    """The tile that takes the least time, where each compute unit works through its share.
+
+    Whether it spills shows only when it is compiled, so ever smaller ones follow.
+    """
     matrices, length = problem.row_counts
 
-    def cost(tile: Tile) -> tuple[float, ...]:
+    def cost(tile: Tile) -> float:
         count = matrices * ceil_div(length, tile.rows) * ceil_div(problem.b.rows, tile.columns)
         work = tile.rows * tile.columns + _LOAD_COST * (tile.rows + tile.columns)
-        # The deepest step has the fewest barriers, unless it mostly multiplies padding.
-        depth = -tile.depth if tile.depth < 2 * problem.a.depth else tile.depth
-        return ceil_div(count, target.compute_units) * work, depth
+        # A shallow step has more barriers, and a deep one may mostly multiply padding.
+        work *= ceil_div(problem.a.depth, tile.depth) * (tile.depth + _BARRIER_COST)
+        scaling = 1 + bool(tile.plan.scaled_after) * 32 / tile.span
+        return ceil_div(count, target.compute_units) * work * scaling
 
     tiles = (
         Tile(target, choose_plan(target, problem, columns // WAVES_PER_EDGE), rows, columns, depth)
         for rows, columns, depth in itertools.product(_SIZES, _SIZES, _DEPTHS)
     )
-    if (best := min((x for x in tiles if x.fits), key=cost, default=None)) is None:
-        raise Unsupported("no tile of these operands fits the GPU's registers")
-    return best
+    limit = math.inf
+    for tile in sorted((x for x in tiles if x.fits), key=cost):
+        if (size := tile.rows * tile.columns * tile.depth) < limit:
+            limit = size
+            yield tile
