@@ -182,7 +182,7 @@ class Sweep:
         early, late = schedule.operations[: -schedule.lag], schedule.operations[-schedule.lag :]
 
         def parted(state: list[Value]) -> Any:
-            totals, carried, staged, flags = structure.unflatten(state)
+            totals, carried, staged, flags = jax.tree.unflatten(structure, state)
             return totals, dict(zip(blank, carried, strict=True)), staged, flags
 
         def iterate(step: Value, state: list[Value]) -> list[Value]:

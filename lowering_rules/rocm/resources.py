@@ -10,9 +10,6 @@ from jax_mx.lowering_rules.rocm.compiler import Binary
 from jax_mx.lowering_rules.rocm.memory import ceil_div
 
 _SIMDS = 4  # In a compute unit, which has one LDS.
-_LOAD_BYTES = {"ubyte": 1, "u8": 1, "ushort": 2, "u16": 2, "dword": 4, "b32": 4} | {
-    name: 4 * words for words in (2, 3, 4) for name in (f"dwordx{words}", f"b{32 * words}")
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +53,10 @@ def assembly(binary: Binary) -> list[str]:
 
 
 def main_loop(binary: Binary) -> list[str]:
-    """The instructions from a label to the last branch back to it. Empty if there is no loop."""
+    """The instructions of the shortest loop with the most matrix instructions, if there is one."""
     lines = assembly(binary)
     loops = [
-        lines[lines.index(label) + 1 : i + 1]
+        [x for x in lines[lines.index(label) : i + 1] if not x.endswith(":")]
         for i, line in enumerate(lines)
         if "branch" in line and (label := line.split()[-1] + ":") in lines[:i]
     ]
@@ -68,9 +65,3 @@ def main_loop(binary: Binary) -> list[str]:
 
 def matrix_instructions(lines: list[str]) -> int:
     return sum(line.startswith(("v_mfma", "v_wmma")) for line in lines)
-
-
-def bytes_loaded(lines: list[str]) -> int:
-    """The bytes that one lane reads from global memory."""
-    loads = (re.match(r"global_load_(?:d16_(?:hi_)?)?([a-z0-9]+)", line) for line in lines)
-    return sum(_LOAD_BYTES[load[1]] for load in loads if load)

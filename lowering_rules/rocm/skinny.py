@@ -82,7 +82,7 @@ def _spoil(plan: Plan, flags: list[Value], total: Value, kernel: Builder) -> Val
     a, b = (
         Fragment([select(has_nans(x), kernel.constant(0x7FC0, I32), 0).splat(size)]) for x in flags
     )
-    carrier = Plan(target.bf16, *(Feed(x.side, Scaling.BEFORE, 1) for x in (plan.a, plan.b)))
+    carrier = Plan(target.bf16, plan.a._replace(parts=1), plan.b._replace(parts=1))
     return matrix.multiply(target, carrier, a, b, total)
 
 

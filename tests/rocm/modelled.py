@@ -16,7 +16,7 @@ from jax_mx.backend import ROCM_ARCHS
 from jax_mx.lowering_rules import dispatch, native
 from jax_mx.lowering_rules.rocm import compiler, launch
 
-TOOLS = ("llc-22", "llvm-objdump-22", "llvm-readelf-22", "ld.lld-22", "c++")
+TOOLS = ("llc-22", "llvm-mca-22", "llvm-objdump-22", "llvm-readelf-22", "ld.lld-22", "c++")
 ARCHS = tuple(ROCM_ARCHS)
 
 

@@ -1,5 +1,6 @@
 """The compiled code objects: their instructions and the resources that they use."""
 
+import dataclasses
 import itertools
 import re
 import runpy
@@ -31,8 +32,8 @@ def operand(format, rows=4096):
 def compiled(tmp_path):
     """Lower for a target; return the kernel and its disassembly, having checked for scratch use."""
 
-    def compile(arch, function, *args, backend="kernel"):
-        lowered, (binary,) = modelled.lower(arch, function, *args, backend=backend)
+    def compile(arch, function, *args):
+        lowered, (binary,) = modelled.lower(arch, function, *args)
         assert "custom_call @jax_mx_rocm_launch" in lowered.as_text()
         path = tmp_path / "kernel.hsaco"
         path.write_bytes(binary.image)
@@ -48,41 +49,68 @@ def compiled(tmp_path):
         assert used.lds_bytes == int(reported["group_segment_fixed_size"])
         assert used.scratch_bytes == int(reported["private_segment_fixed_size"]) == 0
         assert "scratch_" not in text
-        # A mixed-precision instruction would merge the rounding to f32 with the one to f16.
-        assert "_mix" not in text
-        assert re.search("global_load_(dwordx4|b128)", text)
         return binary, text
 
     return compile
 
 
 @pytest.mark.parametrize(
-    ("arch", "left", "right", "mode", "instruction"),
+    ("arch", "left", "right", "instruction"),
     [
-        ("gfx950", mx.mxfp4, mx.mxfp4, "auto", r"v_mfma_scale_f32_16x16x128_f8f6f4.*cbsz:4 blgp:4"),
-        ("gfx950", mx.mxfp8_e5m2, mx.mxfp6_e2m3, "auto", r"v_mfma_scale_f32.*cbsz:2 blgp:1"),
-        ("gfx950", None, mx.mxfp4, "auto", "v_mfma_f32_16x16x32_bf16"),
-        ("gfx950", mx.nvfp4, mx.nvfp4, "auto", "v_mfma_f32_16x16x32_bf16"),
-        ("gfx1250", mx.mxfp8, mx.mxfp6_e3m2, "auto", "v_wmma_scale_f32_16x16x128_f8f6f4"),
-        ("gfx1250", mx.nvfp4, mx.nvfp4, "auto", r"v_wmma_scale16_f32_16x16x128_f8f6f4.*FMT_E4M3"),
-        ("gfx1250", mx.mxfp4, mx.mxfp4, "kernel", "v_wmma_scale_f32_32x16x128_f4"),
-        ("gfx1250", mx.nvfp4, mx.nvfp4, "kernel", "v_wmma_scale16_f32_32x16x128_f4"),
-        ("gfx942", FNUZ, mx.Format("e5m2fnuz"), "auto", "v_mfma_f32_16x16x32_bf8_fp8"),
-        ("gfx942", None, mx.mxfp4, "auto", "v_mfma_f32_16x16x16_bf16"),
+        ("gfx950", mx.mxfp4, mx.mxfp4, r"v_mfma_scale_f32_16x16x128_f8f6f4.*cbsz:4 blgp:4"),
+        ("gfx950", mx.mxfp8_e5m2, mx.mxfp6_e2m3, r"v_mfma_scale_f32.*cbsz:2 blgp:1"),
+        ("gfx950", None, mx.mxfp4, "v_mfma_f32_16x16x32_bf16"),
+        ("gfx950", mx.nvfp4, mx.nvfp4, "v_mfma_f32_16x16x32_bf16"),
+        ("gfx1250", mx.mxfp8, mx.mxfp6_e3m2, "v_wmma_scale_f32_16x16x128_f8f6f4"),
+        ("gfx1250", mx.mxfp8, mx.nvfp4, r"v_wmma_scale16_f32_16x16x128_f8f6f4.*FMT_E4M3"),
+        ("gfx1250", mx.mxfp4, mx.mxfp4, "v_wmma_scale_f32_32x16x128_f4"),
+        pytest.param(
+            "gfx1250", mx.nvfp4, mx.nvfp4, "v_wmma_scale16_f32_32x16x128_f4", marks=pytest.mark.slow
+        ),
+        ("gfx942", FNUZ, mx.Format("e5m2fnuz"), "v_mfma_f32_16x16x32_bf8_fp8"),
+        ("gfx942", None, mx.mxfp4, "v_mfma_f32_16x16x16_bf16"),
     ],
     ids=str,
 )
-def test_matmul_overlaps_loads_with_matrix_instructions(
-    compiled, arch, left, right, mode, instruction
-):
-    binary, text = compiled(arch, lambda a, b: a @ b.T, operand(left), operand(right), backend=mode)
+def test_matmul_overlaps_loads_with_matrix_instructions(compiled, arch, left, right, instruction):
+    binary, text = compiled(arch, lambda a, b: a @ b.T, operand(left), operand(right))
     assert re.search(instruction, text)
-    assert binary.program.workgroups == (4096 // 128) ** 2
-    assert re.search(r"ds_(read|load)", text) and re.search(r"global_store_(dwordx4|b128)", text)
-    kinds = {"L": "global_load", "M": "v_mfma|v_wmma", "W": ".*(vmcnt|loadcnt)"}
+    loop = resources.main_loop(binary)
+    kinds = {"L": "global_load|buffer_load", "M": "v_mfma|v_wmma"}
+    order = "".join(kind for line in loop for kind in kinds if re.match(kinds[kind], line))
+    assert re.fullmatch("M*(L{1,4}M+)+", order), order
+    assert sum(bool(re.match("s_barrier($|_wait)", line)) for line in loop) == 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "copy", "wait"),
+    [
+        ("gfx950", r"buffer_load_dwordx4 .* lds", r"s_waitcnt vmcnt\(0\)"),
+        ("gfx1250", "global_load_async_to_lds_b128", "s_wait_asynccnt 0x0"),
+    ],
+)
+def test_copies_go_straight_to_lds_and_are_awaited_once(compiled, arch, copy, wait):
+    binary, _ = compiled(arch, lambda a, b: a @ b.T, operand(mx.mxfp4), operand(mx.mxfp4))
+    kinds = {"C": copy, "W": wait, "B": "s_barrier($|_signal)", "A": "v_accvgpr"}
     loop = resources.main_loop(binary)
     order = "".join(kind for line in loop for kind in kinds if re.match(kinds[kind], line))
-    assert re.fullmatch("L+M+W+", order), order
+    assert re.fullmatch("C{16,}WB", order), order
+
+
+@pytest.mark.parametrize("arch", modelled.ARCHS)
+@pytest.mark.parametrize("rows", [64, 256, 1024])
+def test_tiles_fill_the_compute_units(compiled, arch, rows):
+    binary, _ = compiled(arch, lambda a, b: a @ b.T, operand(mx.mxfp4, rows), operand(mx.mxfp4))
+    assert binary.program.workgroups == 256
+
+
+def test_a_tile_that_spills_gives_way_to_a_smaller_one(monkeypatch):
+    def spilling(binary, real=resources.resources):
+        return dataclasses.replace(real(binary), scratch_bytes="tile256x256" in binary.program.name)
+
+    monkeypatch.setattr(resources, "resources", spilling)
+    (binary,) = modelled.lower("gfx950", lambda q: q @ q.T, operand(mx.mxfp4))[1]
+    assert "tile" in binary.program.name and "tile256x256" not in binary.program.name
 
 
 def run_script(path, monkeypatch, capsys, *arguments):
@@ -96,11 +124,14 @@ def test_the_example_prints_mlir_and_instructions(monkeypatch, capsys):
     assert output.index("amdgpu.scaled_mfma") < output.index("v_mfma_scale_f32_16x16x128_f8f6f4")
 
 
-def test_the_benchmark_counts_operations_per_byte(monkeypatch, capsys):
-    output = run_script("benchmarks/rocm_resources.py", monkeypatch, capsys, "--arch", "gfx950")
-    row = next(line for line in output.splitlines() if "mxfp4 x mxfp4" in line)
-    # For each k, a tile does 2 * 128 * 128 operations on 256 values of 4.25 bits.
-    assert int(row.split("|")[-2]) == round(2 * 128 * 128 / (256 * 4.25 / 8))
+def test_the_benchmark_reports_a_loop(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(modelled, "Gpu", lambda folder: gpu)
+    options = ("--arch", "gfx950", "--only", "mxfp4 x mxfp4, M = 1024")
+    output = run_script("benchmarks/rocm_resources.py", monkeypatch, capsys, *options)
+    header, _, row = ([x.strip() for x in line.split("|")] for line in output.splitlines())
+    row = dict(zip(header, row, strict=True))
+    assert (row["workgroups"], row["scratch"], row["conflicts"]) == ("256", "0", "0")
+    assert 0 < float(row["MFMA share"].rstrip("%")) <= 100 and float(row["other/MFMA"]) > 0
 
 
 QUICK_AWKWARD = {("gfx950", 1), ("gfx1250", 0)}

@@ -108,3 +108,13 @@ def test_kernels_are_cached_and_dumped(tmp_path, monkeypatch):
     dumped = {path.suffix: path.read_bytes() for path in (tmp_path / "new").iterdir()}
     assert dumped == {".mlir": first.program.source.encode(), ".hsaco": first.image}
     assert b"gpu.module" in dumped[".mlir"] and b"arith.scaling_extf" in dumped[".mlir"]
+
+
+def test_an_error_that_llvm_only_prints_is_an_exception():
+    """It finds no register for this vector, and would leave out what depends on it."""
+    kernel = builder.Builder("held", targets.TARGETS["gfx950"], 1, 64)
+    buffer, offset, type = kernel.buffer(256), kernel.thread * 4, I32[1]
+    assembly = f'llvm.inline_asm has_side_effects "", "=v,0" {buffer.load(offset, type)}'
+    buffer.store(offset, kernel.emit(f"{assembly} : ({type}) -> {type}", type) + 1)
+    with pytest.raises(compiler.CompilerError, match="refused held for gfx950"):
+        compiler.compile_program(kernel.finish())
