@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,6 +16,15 @@ from jax_mx.lowering_rules.rocm.values import I32, I64, Type, Value, constant
 
 # XLA aligns every buffer at least this well, and no instruction loads more at once.
 ALIGNMENT = 16
+# LLVM cannot tell that a kernel with copies needs none of these, and HIP would set them all up.
+_UNUSED = [
+    f"amdgpu-no-{name}"
+    for name in (
+        *("implicitarg-ptr", "hostcall-ptr", "heap-ptr", "multigrid-sync-arg", "default-queue"),
+        *("completion-action", "dispatch-ptr", "dispatch-id", "queue-ptr"),
+        *("workgroup-id-y", "workgroup-id-z"),
+    )
+]
 _PURE = ("arith.", "vector.", "llvm.getelementptr", 'llvm.inline_asm ""')
 
 
@@ -61,17 +71,18 @@ class Buffer:
         assembly = f'llvm.inline_asm "", "=v,0" {self.name} : ({self.pointer}) -> {self.pointer}'
         return dataclasses.replace(self, name=self.kernel.define(assembly))
 
-    def _access(self, offset: Value) -> tuple[Value, str]:
-        return self.address(
-            offset
-        ), f"{{alignment = {math.gcd(offset.multiple, self.alignment)} : i64}}"
+    def _access(self, offset: Value, type: Type) -> tuple[Value, str]:
+        # LLVM would widen 12 bytes that are aligned to 16, and so read past the end of a buffer.
+        limit = 4 if type.total_bits % 128 == 96 else ALIGNMENT
+        alignment = math.gcd(offset.multiple, self.alignment, limit)
+        return self.address(offset), f"{{alignment = {alignment} : i64}}"
 
     def load(self, offset: Value, type: Type) -> Value:
-        address, alignment = self._access(offset)
+        address, alignment = self._access(offset, type)
         return self.kernel.emit(f"llvm.load {address} {alignment} : {self.pointer} -> {type}", type)
 
     def store(self, offset: Value, value: Value) -> None:
-        address, alignment = self._access(offset)
+        address, alignment = self._access(offset, value.type)
         self.kernel.line(
             f"llvm.store {value}, {address} {alignment} : {value.type}, {self.pointer}"
         )
@@ -231,7 +242,8 @@ class Builder:
             ),
             f"    gpu.func @{self.name}({arguments}) kernel attributes {{"
             f"known_block_size = array<i32: {self.threads}, 1, 1>, "
-            f"known_grid_size = array<i32: {self.workgroups}, 1, 1>}} {{",
+            f"known_grid_size = array<i32: {self.workgroups}, 1, 1>, "
+            f"llvm.passthrough = {json.dumps(_UNUSED)}}} {{",
             *self._lines,
             "      gpu.return\n    }\n  }\n}\n",
         ]

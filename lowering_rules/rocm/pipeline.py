@@ -178,6 +178,8 @@ class Sweep:
         types = {x: x.operand.load(x, zero).type for x in schedule.slots}
         # The first iteration finishes a step of zeros.
         blank = {x: kernel.constant(0, types[x]) for x in schedule.carried}
+        # Constant scales would select another instruction.
+        blank |= {x: kernel.pinned(value) for x, value in blank.items() if x.part is None}
         initial, structure = jax.tree.flatten((totals, list(blank.values()), staged, flags))
         early, late = schedule.operations[: -schedule.lag], schedule.operations[-schedule.lag :]
 

@@ -49,6 +49,7 @@ def compiled(tmp_path):
         assert used.lds_bytes == int(reported["group_segment_fixed_size"])
         assert used.scratch_bytes == int(reported["private_segment_fixed_size"]) == 0
         assert "scratch_" not in text
+        assert int(reported["kernarg_segment_size"]) == 8 * len(binary.program.sizes)
         return binary, text
 
     return compile

@@ -110,7 +110,7 @@ def test_other_formats_and_dense_operands(gpu, arch, left, right, kernel):
         ("gfx950", None, mx.nvfp4, "b", 45),
         ("gfx950", None, FP8_128, "b", 130),
         ("gfx950", E2M3, None, "ab", 37),
-        ("gfx942", E5M2, "float32", "b", 3),
+        ("gfx942", E5M2, "float32", "ab", 3),
         ("gfx942", "float32", FP4, "ab", 19),
         ("gfx1250", mx.Format("e4m3", 8), E4M3, "a", 36),
     ],
@@ -118,6 +118,10 @@ def test_other_formats_and_dense_operands(gpu, arch, left, right, kernel):
 )
 def test_blocks_that_do_not_run_along_the_sum(gpu, arch, left, right, across, n):
     check(gpu, arch, left, right, "tile", m=(43,), n=(n,), k=203, across=across)
+
+
+def test_a_few_dense_columns_are_turned_to_meet_the_weight(gpu):
+    check(gpu, "gfx942", E5M2, "float32", "_small_", n=(3,), across="b")
 
 
 @pytest.mark.parametrize(
