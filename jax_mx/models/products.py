@@ -94,8 +94,11 @@ def _dot(
     eqn: JaxprEqn, lhs: Any, rhs: Any, side: int, recipe: Recipe | None, key: Key
 ) -> jax.Array:
     (summed, batch), sharding = eqn.params["dimension_numbers"], eqn.params["out_sharding"]
+    precision = None if equations.is_ours(eqn) else eqn.params["precision"]
     if side or recipe is None:
-        return dot_general(lhs, rhs, (summed, batch), **_options(eqn, recipe, key, sharding))
+        return dot_general(
+            lhs, rhs, (summed, batch), precision, **_options(eqn, recipe, key, sharding)
+        )
     # A recipe's weight is on the right, so `w @ x` is computed as its transpose.
     result: Any = eqn.outvars[0].aval
     start, split = len(batch[0]), len(lhs.shape) - len(summed[0])
@@ -104,7 +107,7 @@ def _dot(
         spec = result.sharding.spec
         sharding = sharding.update(spec=spec.update(partitions=[spec.partitions[i] for i in order]))
     product = dot_general(
-        rhs, lhs, (summed[::-1], batch[::-1]), **_options(eqn, recipe, key, sharding)
+        rhs, lhs, (summed[::-1], batch[::-1]), precision, **_options(eqn, recipe, key, sharding)
     )
     return jnp.transpose(product, [order.index(i) for i in range(result.ndim)])
 

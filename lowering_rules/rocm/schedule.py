@@ -92,7 +92,7 @@ class Schedule:
         reads, count = sorted(uses, key=lambda x: uses[x][0] + uses[x][-1]), len(self.operations)
         length = tile.plan.passes * (2 if tile.span * tile.plan.a.bits > 512 else 1)
         time = ceil_div(_READ_TIME, length)
-        even = {x: i * max(count - time, 1) // len(reads) for i, x in enumerate(reads)}
+        even = {x: i * max(count - time // 2, 1) // len(reads) for i, x in enumerate(reads)}
         self.lag = lag = min(max(even[x] + time - uses[x][0] for x in reads), count)
         self._load: collections.Counter[int] = collections.Counter()
         self.slots = {}

@@ -24,7 +24,7 @@ _LEAST_ROW, _MOST_ROW = 4 * CHUNK, EDGE * CHUNK
 # Loading one row of a tile takes about as long as multiplying it by this many.
 _LOAD_COST = 64
 # And the end of a step as long as this much more of K.
-_BARRIER_COST = 16
+_BARRIER_COST = 8
 
 
 @dataclasses.dataclass(frozen=True)
