@@ -32,6 +32,19 @@ def check_sizes(left, right, m, k, n, call=jitted):
     check(operand(left, (m, k), -1), operand(right, (k, n), 0, seed=1), call)
 
 
+@pytest.mark.parametrize("precision", ["highest", jax.lax.DotAlgorithmPreset.F32_F32_F32], ids=str)
+def test_a_full_precision_rounds_no_operand(backend, precision):
+    x, w = operand(None, (9, 200), -1), operand(mx.mxfp4, (200, 21), 0, seed=1)
+    assert_is_product(jitted(functools.partial(mx.scaled_matmul, precision=precision), x, w), x, w)
+
+
+@pytest.mark.parametrize("precision", ["best", 7.5, ("highest", "best")], ids=str)
+def test_what_is_no_precision_is_refused(precision):
+    x, w = operand(None, (9, 200), -1), operand(mx.mxfp4, (200, 21), 0, seed=1)
+    with pytest.raises(ValueError, match="scaled_matmul: got precision="):
+        mx.scaled_matmul(x, w, precision=precision)
+
+
 @pytest.mark.parametrize(
     ("left", "right"),
     sweep(itertools.product(KINDS, KINDS), always=zip(KINDS[:5], KINDS[5:], strict=True)),

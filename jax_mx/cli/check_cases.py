@@ -99,12 +99,17 @@ def _options(format: Format) -> Iterator[Case]:
     """The arguments and dtypes that the other cases leave at their defaults."""
     element = format.element
     dtype = np.dtype(element.dtype)
-    for rule in ("ceil", "rceil", "even"):
+    for rule in ("ceil", "rceil", "even", "mse"):
         yield Case(
             f"quantize scale_rule={rule} {format}",
             functools.partial(mx.quantize, format=format, scale_rule=rule),
             lambda: (_wide(),),
         )
+    yield Case(
+        f"quantize given scales {format}",
+        lambda x, scales: mx.quantize(x, format, scales=scales),
+        lambda: (_wide(), np.roll(_every_e8m0(), 4).repeat(5, axis=1)),
+    )
     yield Case(
         f"scaling_truncf saturate=False {element}",
         lambda x, scale: mx.scaling_truncf(x, scale, dtype, saturate=False),

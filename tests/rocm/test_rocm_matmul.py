@@ -273,6 +273,13 @@ def test_precision_allows_one_pass_in_both_directions(gpu, arch):
     assert_is_product(dx, np.asarray(g).astype(jnp.bfloat16), w.T)
 
 
+@pytest.mark.parametrize(("precision", "kept"), [(None, "f4"), ("bfloat16", jnp.bfloat16)])
+def test_an_unedited_model_keeps_its_precision(gpu, precision, kept):
+    x, w = operand("f4", (20, 96), 1), operand(FP4, (40, 96), 2).T
+    layer = mx.quantized(lambda w, x: jnp.matmul(x, w, precision=precision))
+    assert_is_product(gpu.run("gfx950", layer, w, x), np.asarray(x).astype(kept), w)
+
+
 def test_a_wrong_layout_fails(gpu, monkeypatch):
     """Some published tables give 8-bit operands runs of 32, as narrower ones have."""
     wrong = dataclasses.replace(targets.TARGETS["gfx950"].packed[0], runs={8: 32, 6: 32, 4: 32})
