@@ -157,3 +157,8 @@ def equation_context(eqn: Any) -> Any:
 def is_derivative(eqn: Any) -> bool:
     """Whether a jaxpr's equation was traced under `jax.jvp`, `jax.grad` or their kin."""
     return any(name in str(eqn.source_info.name_stack) for name in ("jvp(", "transpose("))
+
+
+def default_precision() -> str | None:
+    """What `jax.default_matmul_precision` has set."""
+    return jax.default_matmul_precision.value

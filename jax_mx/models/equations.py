@@ -26,7 +26,9 @@ def numbers(eqn: JaxprEqn) -> Any:
     if eqn.primitive.name == CONVOLUTION:
         return [spec[1:] for spec in eqn.params["dimension_numbers"][:2]], ((), ())
     ragged = eqn.params.get("ragged_dot_dimension_numbers")
-    return (((1,), (1,)), ((), ())) if ragged is None else ragged.dot_dimension_numbers
+    if ragged is None:
+        return ((1,), (2 if eqn.params["flipped"] else 1,)), ((), ())
+    return ragged.dot_dimension_numbers
 
 
 def is_product(eqn: Any) -> bool:
@@ -40,7 +42,7 @@ def is_product(eqn: Any) -> bool:
 def is_plain_grouped(eqn: Any) -> bool:
     """Whether a grouped product is `lax.ragged_dot`'s, of [M, K] by [G, K, N]."""
     if is_ours(eqn):
-        return True
+        return not eqn.params["flipped"]
     ragged = eqn.params["ragged_dot_dimension_numbers"]
     summed, batch = ragged.dot_dimension_numbers
     axes = (*summed, *batch, ragged.lhs_ragged_dimensions, ragged.rhs_group_dimensions)

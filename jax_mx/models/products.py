@@ -17,6 +17,7 @@ from jax_mx.models.values import Probe, Value, block_axis, dense
 from jax_mx.primitives import base
 from jax_mx.products import dot_general, grouped_matmul
 from jax_mx.products.operands import matched
+from jax_mx.products.precision import precision_keeping
 from jax_mx.recipe import Recipe, leaving_as_is
 
 
@@ -67,7 +68,9 @@ def _factor(x: Value, dtype: Any) -> Any:
 
 def _options(eqn: JaxprEqn, recipe: Recipe | None, key: Key, sharding: Any) -> dict[str, Any]:
     result: Any = eqn.outvars[0].aval
+    precision = eqn.params["precision"]
     return {
+        "precision": precision_keeping(precision) if equations.is_ours(eqn) else precision,
         "recipe": recipe,
         "key": key,
         "preferred_element_type": result.dtype,
@@ -94,11 +97,8 @@ def _dot(
     eqn: JaxprEqn, lhs: Any, rhs: Any, side: int, recipe: Recipe | None, key: Key
 ) -> jax.Array:
     (summed, batch), sharding = eqn.params["dimension_numbers"], eqn.params["out_sharding"]
-    precision = None if equations.is_ours(eqn) else eqn.params["precision"]
     if side or recipe is None:
-        return dot_general(
-            lhs, rhs, (summed, batch), precision, **_options(eqn, recipe, key, sharding)
-        )
+        return dot_general(lhs, rhs, (summed, batch), **_options(eqn, recipe, key, sharding))
     # A recipe's weight is on the right, so `w @ x` is computed as its transpose.
     result: Any = eqn.outvars[0].aval
     start, split = len(batch[0]), len(lhs.shape) - len(summed[0])
@@ -107,7 +107,7 @@ def _dot(
         spec = result.sharding.spec
         sharding = sharding.update(spec=spec.update(partitions=[spec.partitions[i] for i in order]))
     product = dot_general(
-        rhs, lhs, (summed[::-1], batch[::-1]), precision, **_options(eqn, recipe, key, sharding)
+        rhs, lhs, (summed[::-1], batch[::-1]), **_options(eqn, recipe, key, sharding)
     )
     return jnp.transpose(product, [order.index(i) for i in range(result.ndim)])
 

@@ -37,9 +37,9 @@ def scaled_matmul(
     below 2^-126 may count as zero. It is fastest with blocks along the contracted axis. It is
     differentiable in dense and straight-through operands.
 
-    - `precision`: with None, a dense operand is never rounded. JAX's other values allow a GPU to
-      round it, and the cotangent, as they do in `jnp.matmul`. With `BF16_BF16_F32`, f32 takes one
-      pass in place of three.
+    - `precision`: with None, a dense operand is never rounded, unless you have set
+      `jax.default_matmul_precision`. JAX's other values allow a GPU to round it, and the cotangent,
+      as they do in `jnp.matmul`. With `BF16_BF16_F32`, f32 takes one pass in place of three.
     - `preferred_element_type`: the result's dtype. By default the operands' dtypes are promoted,
       and an fp8 array follows the other operand.
     - `out_sharding`: a `jax.P` or NamedSharding for the result. On Explicit mesh axes it is needed

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mx import checks, compat
@@ -21,6 +22,7 @@ from jax_mx.products import passes
 from jax_mx.products.grouped import bind_like, grouped_p, grouped_type, outer_p
 from jax_mx.products.operands import as_factor, matched
 from jax_mx.products.passes import PRODUCTS, Extras, W, X, Y
+from jax_mx.products.precision import kept_bits
 from jax_mx.recipe import Recipe, check_recipe
 
 
@@ -29,6 +31,7 @@ def grouped_matmul(
     rhs: MXArray | RotatedArray | ArrayLike,
     group_sizes: ArrayLike,
     *,
+    precision: lax.PrecisionLike = None,
     recipe: Recipe | None = None,
     key: jax.Array | None = None,
     preferred_element_type: DTypeLike | None = None,
@@ -38,7 +41,7 @@ def grouped_matmul(
 
     `lhs` is `[M, K]`, `rhs` is `[G, K, N]`, and either may be a packed array. The `G` group sizes
     may be traced, and may be zero. Rows after the last group give zeros. Only the experts that
-    have rows are read, one at a time and still packed. Precision and derivatives are those of
+    have rows are read, one at a time and still packed. `precision` and derivatives are as in
     `scaled_matmul`, and it too is fastest with blocks along K.
 
     `recipe` and `key` are as in `dot_general`. The weight gradient's blocks start anew with each
@@ -64,7 +67,11 @@ def grouped_matmul(
         columns = spec_of(w)[2]
         rows = tuple(name for name in axis_names(spec_of(x)[0]) if name not in axis_names(columns))
         out_sharding = sharding.explicit(sharding.mesh_of(x, w), jax.P(), (rows or None, columns))
-    params = {"dtype": dtype, "out_sharding": out_sharding, "backend": current_backend()}
+    options: Any = {
+        "precision": kept_bits("grouped_matmul", precision),
+        "backend": current_backend(),
+    }
+    params = {"dtype": dtype, "out_sharding": out_sharding, "flipped": False, **options}
     if recipe is None:
         return base.bind(grouped_p, x, w, bounds, **params)
     types = {
@@ -74,7 +81,7 @@ def grouped_matmul(
     }
     labels = {X: [*"mk"], W: [*"gkn"], Y: [*"mn"]}
     extras = Extras(passes.split_key(recipe, key), bounds)
-    return passes.run(_GroupedPasses(recipe, labels, types, False, current_backend()), x, w, extras)
+    return passes.run(_GroupedPasses(recipe, labels, types, False, **options), x, w, extras)
 
 
 def _check_operands(lhs: Operand, rhs: Operand) -> None:
@@ -149,10 +156,18 @@ class _GroupedPasses(passes.Passes):
     ) -> jax.Array:
         like, bounds = self.types[PRODUCTS[name][2]], extras.bounds
         like = like if dtype is None else like.update(dtype=dtype)
+        options = {"precision": self.precision, "backend": self.backend}
         if name != "weight_grad":
-            w = b if name == "forward" else b.mT
-            return bind_like(grouped_p, like, a, w, bounds, backend=self.backend)
+            return bind_like(grouped_p, like, a, b, bounds, flipped=name != "forward", **options)
         with restore_backend(self.backend):
-            a, b = widened(a), widened(b)
+            a, b = _unpacked(a), _unpacked(b)
         bounds = self._spread_bounds(bounds) if self.recipe.weight_grad else bounds
-        return bind_like(outer_p, like, a, b, bounds, backend=self.backend)
+        return bind_like(outer_p, like, a, b, bounds, **options)
+
+
+def _unpacked(x: Operand) -> jax.Array:
+    """The exact values, in bf16 where that holds them: a GPU multiplies it in one pass."""
+    if not isinstance(x, MXArray):
+        return x if checks.is_wide(x.dtype) else widened(x)
+    fits = x.format.scale == "e8m0" and x.dtype != np.float64
+    return widened(x, jnp.bfloat16 if fits else None)

@@ -6,7 +6,8 @@ expert for every tile. Hence two primitives, whose derivatives are one another:
     grouped(x[M, K], w[G, K, N], bounds) -> [M, N]      x[rows of g] @ w[g]
     outer(x[M, K], y[M, N], bounds) -> [G, K, N]        x[rows of g].T @ y[rows of g]
 
-Group `g` has the rows from `bounds[g, 0]` up to `bounds[g, 1]`.
+Group `g` has the rows from `bounds[g, 0]` up to `bounds[g, 1]`. With `flipped`, `w` is
+`[G, N, K]`, so that the gradient in `x` needs no transposed copy of the experts.
 """
 
 from __future__ import annotations
@@ -24,12 +25,11 @@ from jax.interpreters import ad, batching
 
 from jax_mx.array import MXArray
 from jax_mx.backend import restore_backend
-from jax_mx.moves import shaping
 from jax_mx.primitives import base, sharding
 from jax_mx.primitives.dequantize import check_shards, widened
 from jax_mx.primitives.sharding import Split
 from jax_mx.products.primitive import accumulating
-from jax_mx.products.transforms import bilinear_jvp, sharding_like
+from jax_mx.products.transforms import bilinear_jvp, narrowed, sharding_like
 
 
 def _type(shape: Sequence[int], operands: Any, dtype: Any, out_sharding: Any) -> ShapedArray:
@@ -38,15 +38,16 @@ def _type(shape: Sequence[int], operands: Any, dtype: Any, out_sharding: Any) ->
     return result if out_sharding is None else result.update(sharding=out_sharding)
 
 
-def grouped_type(x: Any, w: Any, bounds: Any, *, dtype: Any, out_sharding: Any, **_: Any) -> Any:
-    return _type((x.shape[0], w.shape[2]), (x, w), dtype, out_sharding)
+def grouped_type(x: Any, w: Any, bounds: Any, *, flipped: bool, **params: Any) -> Any:
+    shape = (x.shape[0], w.shape[1 if flipped else 2])
+    return _type(shape, (x, w), params["dtype"], params["out_sharding"])
 
 
 def _outer_type(x: Any, y: Any, bounds: Any, *, dtype: Any, out_sharding: Any, **_: Any) -> Any:
     return _type((bounds.shape[0], x.shape[1], y.shape[1]), (x, y), dtype, out_sharding)
 
 
-def _split(operands: list[str], result: str, *_: Any, **__: Any) -> Split:
+def _split(operands: list[str], result: str, *_: Any, flipped: bool = False, **__: Any) -> Split:
     """The experts stay where they are, and rows move to meet them."""
 
     def localize(axes: Any, x: Any, y: Any, bounds: jax.Array, **params: Any) -> Any:
@@ -57,27 +58,31 @@ def _split(operands: list[str], result: str, *_: Any, **__: Any) -> Split:
             bounds = jnp.clip(bounds - lax.axis_index(axes["m"]) * x.shape[0], 0, x.shape[0])
         return accumulating([i for i in "gmk" if i not in result], axes, x, y, bounds, **params)
 
+    operands = [operands[0], "gnk"] if flipped else operands
     return Split([*operands, (None, None)], [result], anchor="g", localize=localize)
 
 
-def bind_like(primitive: Primitive, aval: Any, *operands: Any, backend: Any) -> jax.Array:
-    params = {"dtype": aval.dtype, "out_sharding": sharding_like(aval, operands)}
-    return base.bind(primitive, *operands, backend=backend, **params)
+def bind_like(primitive: Primitive, aval: Any, *operands: Any, **params: Any) -> jax.Array:
+    params |= {"dtype": aval.dtype, "out_sharding": sharding_like(aval, operands)}
+    return base.bind(primitive, *operands, **params)
 
 
-def _grouped_transpose(ct: Any, x: Any, w: Any, bounds: Any, *, backend: Any, **_: Any) -> Any:
+def _grouped_transpose(
+    ct: Any, x: Any, w: Any, bounds: Any, *, flipped: bool, **params: Any
+) -> Any:
+    ct, options = narrowed(ct, params)
     if ad.is_undefined_primal(x):
-        flipped = shaping.transpose("", w, (0, 2, 1)) if isinstance(w, MXArray) else w.mT
-        return bind_like(grouped_p, x.aval, ct, flipped, bounds, backend=backend)
-    with restore_backend(backend):
+        return bind_like(grouped_p, x.aval, ct, w, bounds, flipped=not flipped, **options)
+    with restore_backend(params["backend"]):
         x = widened(x) if isinstance(x, MXArray) else x
-    return bind_like(outer_p, w.aval, x, ct, bounds, backend=backend)
+    return bind_like(outer_p, w.aval, *((ct, x) if flipped else (x, ct)), bounds, **options)
 
 
-def _outer_transpose(ct: Any, x: Any, y: Any, bounds: Any, *, backend: Any, **_: Any) -> Any:
+def _outer_transpose(ct: Any, x: Any, y: Any, bounds: Any, **params: Any) -> Any:
+    ct, options = narrowed(ct, params)
     if ad.is_undefined_primal(x):
-        return bind_like(grouped_p, x.aval, y, ct.mT, bounds, backend=backend)
-    return bind_like(grouped_p, y.aval, x, ct, bounds, backend=backend)
+        return bind_like(grouped_p, x.aval, y, ct, bounds, flipped=True, **options)
+    return bind_like(grouped_p, y.aval, x, ct, bounds, flipped=False, **options)
 
 
 def _batch(

@@ -120,6 +120,7 @@ class Passes:
     labels: dict[str, list[Any]]
     types: dict[str, Any]  # Of y, and of the gradients of x and w.
     one_scale: bool
+    precision: int
     backend: Backend  # Derivative rules may be traced after a `use_backend` block has ended.
 
     def axis(self, array: str, group: str) -> int:
@@ -146,6 +147,7 @@ class Passes:
             out_sharding=sharding.explicit(mesh, spec, spec.partitions),
             backend=self.backend,
             one_scale=self.one_scale,
+            precision=self.precision,
         )
 
     def forward(self, x: Operand, w: Operand, extras: Extras, straight_through: bool) -> Any:
@@ -217,7 +219,8 @@ def expand(
         }
         # What is quantized here has one tensor scale. What came packed may have one per row.
         one_scale = all(getattr(v, "tensor_scale", None) is None for v in (x, w))
-        y = run(Passes(recipe, labels, types, one_scale, backend), x, w, Extras(keys))
+        passes = Passes(recipe, labels, types, one_scale, params["precision"], backend)
+        y = run(passes, x, w, Extras(keys))
     return sharding.reshaped(y, result.shape, sharding.spec_of(result))
 
 

@@ -7,15 +7,22 @@ import contextlib
 import jax.numpy as jnp
 from jax import lax
 
+from jax_mx import compat
+
 EXACT = 53
 _LEVELS = {lax.Precision.DEFAULT: 8, lax.Precision.HIGH: 16, lax.Precision.HIGHEST: EXACT}
 _PRESETS = {"DEFAULT": 8, "BF16_BF16_F32_X3": 16, "TF32_TF32_F32": 11}
 
 
+def precision_keeping(bits: int) -> lax.Precision:
+    return next(level for level, kept in _LEVELS.items() if kept >= bits)
+
+
 def kept_bits(operation: str, precision: lax.PrecisionLike) -> int:
     """Of a pair, the more demanding one counts."""
     if precision is None:
-        return EXACT
+        default = compat.default_precision()
+        return EXACT if default is None else kept_bits(operation, default)
     if isinstance(precision, tuple | list) and not isinstance(precision, lax.DotAlgorithm):
         return max((kept_bits(operation, each) for each in precision), default=EXACT)
     if isinstance(precision, str):

@@ -43,8 +43,19 @@ def bilinear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: An
         return result, base.zero_tangent(result)
     if len(terms) == 1:
         return result, base.bind(primitive, *terms[0], **params)
-    first, second = (base.bind(primitive, *term, **params | {"dtype": work}) for term in terms)
+    params = {"rounded_to": result.dtype} | params | {"dtype": work}
+    first, second = (base.bind(primitive, *term, **params) for term in terms)
     return result, (first + second).astype(result.dtype)
+
+
+def narrowed(ct: jax.Array, params: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
+    """A product's cotangent, and the parameters that its transpose inherits.
+
+    A term of a derivative is summed wide and then `rounded_to` a dtype, in which its cotangent
+    therefore fits. Kernels take fewer passes over that.
+    """
+    options = {name: params[name] for name in ("precision", "backend")}
+    return ct.astype(params.get("rounded_to", ct.dtype)), options
 
 
 def sharding_like(aval: Any, *others: Any) -> Any:
@@ -73,13 +84,12 @@ def _product_transpose(
 ) -> jax.Array:
     if params["recipe"] is not None:
         raise TypeError("dot_general: a product under a recipe is not linear. Use jax.vjp.")
-    on_left = ad.is_undefined_primal(lhs)
+    (ct, options), on_left = narrowed(ct, params), ad.is_undefined_primal(lhs)
     aval = (lhs if on_left else rhs).aval
     types = (aval, rhs) if on_left else (lhs, aval)
     a, b, labels = axes.labels_of(*types, dimension_numbers)
     factors = ((ct, labels), (rhs, b), a) if on_left else ((lhs, a), (ct, labels), b)
     out_sharding = sharding_like(aval, ct)
-    options = {name: params[name] for name in ("precision", "backend")}
     return contract(*factors, dtype=aval.dtype, out_sharding=out_sharding, **options)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from jax_mx.products import scaled_matmul
 
 # A tile should hold an average group: larger ones waste rows, and smaller ones reread the expert.
 _MIN_TILE, _MAX_TILE = 4, 256
+_multiply = functools.partial(scaled_matmul, precision=lax.Precision.HIGHEST)
 
 
 def _over_tiles(
@@ -55,16 +57,23 @@ def _over_tiles(
 
 
 def product(
-    x: Operand, w: Operand, bounds: jax.Array, *, dtype: np.dtype, backend: Backend, **_: Any
+    x: Operand,
+    w: Operand,
+    bounds: jax.Array,
+    *,
+    flipped: bool,
+    dtype: np.dtype,
+    backend: Backend,
+    **_: Any,
 ) -> jax.Array:
     def visit(result: jax.Array, group: Any, take: Any, start: Any, inside: Any) -> jax.Array:
         expert = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, group, 0, False), w)
-        tile = scaled_matmul(take(x), expert, preferred_element_type=work)
+        tile = _multiply(take(x), expert.T if flipped else expert, preferred_element_type=work)
         tile = jnp.where(inside, tile, take(result))
         return lax.dynamic_update_slice_in_dim(result, tile, start, 0)
 
     work = work_dtype(dtype, x.dtype, w.dtype)
-    zeros = jnp.zeros((x.shape[0], w.shape[2]), work)
+    zeros = jnp.zeros((x.shape[0], w.shape[1 if flipped else 2]), work)
     return _over_tiles(visit, zeros, x.shape[0], bounds, backend).astype(dtype)
 
 
@@ -75,7 +84,7 @@ def outer(
         # Both are masked, since zero times another group's infinity would be NaN.
         a, b = (jnp.where(inside, take(v), 0) for v in (x, y))
         total = lax.dynamic_index_in_dim(result, group, 0, False)
-        total += scaled_matmul(a.T, b, preferred_element_type=work)
+        total += _multiply(a.T, b, preferred_element_type=work)
         return lax.dynamic_update_index_in_dim(result, total, group, 0)
 
     work = work_dtype(dtype, x.dtype, y.dtype)

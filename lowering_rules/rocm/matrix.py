@@ -176,7 +176,7 @@ def multiply(target: Target, plan: Plan, a: Fragment, b: Fragment, total: Value)
 
 
 def add_scaled(
-    plan: Plan, a: Fragment, b: Fragment, product: Value, total: Value, *, carefully: bool
+    plan: Plan, a: Fragment, b: Fragment, product: Value, total: Value, *, carefully: bool = False
 ) -> Value:
     """Add a product, times the scales that come after. Two of those may leave f32's range."""
     pairs = ((plan.a, a), (plan.b, b))

@@ -13,6 +13,7 @@ from jax_mx.lowering_rules.rocm.memory import Run, Tail, ceil_div
 from jax_mx.lowering_rules.rocm.values import (
     BF16,
     F32,
+    I8,
     I32,
     Value,
     integer,
@@ -223,6 +224,28 @@ class Reader:
         values = convert.widen(target, words, side.element, len(part))
         values *= self.factors(scales[0], runs).take(i // every for i in part)
         return split(values * scales[1] if scales[1:] else values, parts, is_exact=True)
+
+    def _code(self, line: Value, index: Value) -> Value:
+        bits, start = self.side.bits, line * self.side.pitch
+        if bits >= 8:
+            return self._data.load(start + index * (bits // 8), integer(bits)).to(I32)
+        ends = (index * bits, index * bits + (bits - 1))
+        low, high = (self._data.load(start + bit // 8, I8).to(I32) for bit in ends)
+        return (low | high << 8) >> (ends[0] % 8).to(I32) & (1 << bits) - 1
+
+    def values(self, row: Value, places: list[Value]) -> Value:
+        """A row's dequantized values at these places along K, each loaded by itself."""
+        side, format = self.side, self.side.format
+        first = self._first_line if self._span is None else self._first_line + self._span[0]
+        at = [
+            (first + k, self.first + row) if side.across else (self._line(row), k) for k in places
+        ]
+        values = codes.decode(stack([self._code(*x) for x in at]), side.element)
+        if format:
+            values *= stack([self.factors(self._codes(*x, 1, 1, False), 1)[0] for x in at])
+            if format.has_tensor_scale:
+                values *= stack([self._tensor_scales.load(line * 4, F32) for line, _ in at])
+        return values
 
     def note_nans(self, flags: Value, words: Value) -> Value:
         """Add words of scales to `flags`, which `has_nans` reads.

@@ -124,6 +124,8 @@ class Panel:
         thread, together = self._kernel.thread, 8 // lines if is_across else 1
         line = (thread // (per_line * together) * together + thread % together) * lines
         start = thread // together % per_line * count
+        if self._feed.bits == 6:  # Two rows that are stored together need twists 4 chunks apart.
+            line = line // 8 * 8 + line % 2 * 4 + line // 2 % 4
         others = range(0, tile.depth if is_across else self._rows, tile.threads // per_line * lines)
         if is_across:
             return [self._across(line + more, start, lines, count) for more in others]

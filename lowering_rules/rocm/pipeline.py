@@ -25,18 +25,18 @@ from jax_mx.lowering_rules.rocm.values import I32, I64, Value
 
 # The operations that start between a product and its scaling, which has to wait for it.
 _PRODUCT_TIME = 2
+# Under this factor, the product of two scales underflows only where its terms are below 2^-126.
+_BIAS = 2.0**32
 
 Totals = dict[tuple[int, int], Value]
 
 
 class Sweep:
-    """A wave's sums over all of K, by their first row and column.
+    """A wave's sums over all of K, by their first row and column."""
 
-    Where two scales follow each product, `bias` multiplies the sums. With 1 they meet in f64.
-    """
-
-    def __init__(self, tile: Tile, a: Operand, b: Operand, bias: float = 1) -> None:
-        self._tile, self._kernel, self._sides, self._bias = tile, a.reader.kernel, (a, b), bias
+    def __init__(self, tile: Tile, a: Operand, b: Operand) -> None:
+        self._tile, self._kernel, self._sides = tile, a.reader.kernel, (a, b)
+        self._bias = _BIAS if tile.plan.scaled_after == 2 else 1
         self._schedule = Schedule(tile, a, b)
         copied = [side.panel for side in self._sides if side.panel.is_copied]
         self._copies = [copy for panel in copied for copy in panel.copies()]
@@ -45,9 +45,7 @@ class Sweep:
         # the ones that pass through it, and the rows that had any are set to NaN at the end.
         self._watched: dict[int, Operand] = {}
         for side in self._sides:
-            for move in (
-                side.scales.moves(bias if side is a else 1, bias != 1) if side.scales else ()
-            ):
+            for move in side.scales.moves(self._bias if side is a else 1) if side.scales else ():
                 if side.scales and side.scales.is_within:
                     self._watched[len(self._moves)] = side
                 self._moves.append(move)
@@ -64,8 +62,7 @@ class Sweep:
         product = matrix.multiply(tile.target, plan, a, b, matrix.zeros(self._kernel, plan))
 
         def finish() -> None:
-            total, care = totals[row, column], self._bias == 1
-            totals[row, column] = matrix.add_scaled(plan, a, b, product, total, carefully=care)
+            totals[row, column] = matrix.add_scaled(plan, a, b, product, totals[row, column])
 
         return finish
 
@@ -209,4 +206,4 @@ class Sweep:
                 side.scales.mark(
                     [has_nans(x) for i, x in flags.items() if self._watched[i] is side]
                 )
-        return totals
+        return totals if self._bias == 1 else {i: x * (1 / _BIAS) for i, x in totals.items()}

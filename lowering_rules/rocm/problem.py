@@ -73,19 +73,33 @@ class Output:
         size = math.prod(problem.batch) * a.side.rows * b.side.rows
         self._buffer = a.kernel.buffer(size * self._element.bits // 8)
 
+    def has(self, row: Value, column: Value) -> Value:
+        a, b = self._a, self._b
+        return (a.first + row < a.end) & (b.first + column < b.side.rows)
+
+    def _offset(self, row: Value, column: Value) -> Value:
+        a, b, size = self._a, self._b, self._element.bits // 8
+        return (
+            (self._matrix * a.side.rows + (a.first + row)) * b.side.rows + (b.first + column)
+        ) * size
+
+    def store_one(self, row: Value, column: Value, value: Value) -> None:
+        """A finished value, which is in range."""
+        rounded = value.to(F32).to(codes.mlir_type(self._element))
+        self._buffer.store(self._offset(row, column), rounded.view(integer(self._element.bits)))
+
     def store(self, row: Value, column: Value, values: Value, *, scaled: bool = True) -> None:
         """Apply the tensor scales to an aligned run of one row, and store what is in range."""
         a, b, count, element = self._a, self._b, len(values), self._element
-        down, along, columns = a.first + row, b.first + column, b.side.rows
-        with a.kernel.when((down < a.end) & (along < columns)):
+        with a.kernel.when(self.has(row, column)):
             # In f32, one factor could overflow or underflow where the product of both does not.
             if scaled and (of_row := a.row_scales(row, 1)) is not None:
                 values = values.to(F64) * of_row[0].to(F64)
             if scaled and (of_columns := b.row_scales(column, count)) is not None:
                 values = values.to(F64) * of_columns.to(F64)
             words = values.to(F32).to(codes.mlir_type(element)).view(integer(element.bits))
-            offset = ((self._matrix * a.side.rows + down) * columns + along) * (element.bits // 8)
-            tail = Tail(along + count > columns, columns % count)
+            offset, columns = self._offset(row, column), b.side.rows
+            tail = Tail(b.first + column + count > columns, columns % count)
             Run(self._buffer, element.bits, offset, count, tail=tail).store(words.view(I32))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -20,7 +20,6 @@ from jax_mx.lowering_rules.rocm.skinny import MAX_ROWS, skinny_matmul
 from jax_mx.lowering_rules.rocm.targets import Target
 from jax_mx.lowering_rules.rocm.tiled import tiled_matmul
 from jax_mx.lowering_rules.rocm.tiles import best_tiles
-from jax_mx.products.precision import EXACT
 
 
 def _side(x: Matrices) -> Side:
@@ -67,7 +66,18 @@ def _stack(x: Any, summed: int) -> Side:
     )
 
 
-def _grouped(target: Target, problem: Problem, dtype: np.dtype) -> Prepared:
+def _grouped(
+    target: Target,
+    kind: Literal["rows", "depth"],
+    sides: tuple[Side, Side],
+    groups: int,
+    *,
+    dtype: np.dtype,
+    precision: int,
+    **_: Any,
+) -> Prepared:
+    problem = Problem(*sides, float_element(dtype), precision, kind, groups)
+
     def run(call: Any, x: Any, y: Any, bounds: jax.Array) -> jax.Array:
         return call([bounds, *buffers(x), *buffers(y)], _result(problem, dtype))[0]
 
@@ -75,16 +85,11 @@ def _grouped(target: Target, problem: Problem, dtype: np.dtype) -> Prepared:
 
 
 @selector
-def grouped(target: Target, x: Any, w: Any, bounds: Any, *, dtype: np.dtype, **_: Any) -> Prepared:
-    sides = _stack(x, -1), _stack(w, -2)
-    return _grouped(
-        target, Problem(*sides, float_element(dtype), EXACT, "rows", bounds.shape[0]), dtype
-    )
+def grouped(target: Target, x: Any, w: Any, bounds: Any, **params: Any) -> Prepared:
+    sides = _stack(x, -1), _stack(w, -1 if params["flipped"] else -2)
+    return _grouped(target, "rows", sides, bounds.shape[0], **params)
 
 
 @selector
-def outer(target: Target, x: Any, y: Any, bounds: Any, *, dtype: np.dtype, **_: Any) -> Prepared:
-    sides = _stack(x, -2), _stack(y, -2)
-    return _grouped(
-        target, Problem(*sides, float_element(dtype), EXACT, "depth", bounds.shape[0]), dtype
-    )
+def outer(target: Target, x: Any, y: Any, bounds: Any, **params: Any) -> Prepared:
+    return _grouped(target, "depth", (_stack(x, -2), _stack(y, -2)), bounds.shape[0], **params)

@@ -7,18 +7,13 @@ import re
 
 from jax_mx.lowering_rules.rocm import compiler
 from jax_mx.lowering_rules.rocm.compiler import Binary
-from jax_mx.lowering_rules.rocm.memory import ceil_div
-
-_SIMDS = 4  # In a compute unit, which has one LDS.
 
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
     vector_registers: int
-    scalar_registers: int
     lds_bytes: int
     scratch_bytes: int
-    waves_per_simd: int
 
 
 def _metadata(image: bytes, key: str) -> int:
@@ -31,16 +26,8 @@ def _metadata(image: bytes, key: str) -> int:
 
 
 def resources(binary: Binary) -> Resources:
-    target, image = binary.program.target, binary.image
-    registers, lds = _metadata(image, ".vgpr_count"), _metadata(image, ".group_segment_fixed_size")
-    allocated = ceil_div(registers, target.register_granule) * target.register_granule
-    waves = min(target.max_waves, target.registers // allocated)
-    per_workgroup = ceil_div(binary.program.threads, target.wave * _SIMDS)
-    workgroups = min(waves // per_workgroup, target.lds_bytes // max(lds, 1))
-    scratch = _metadata(image, ".private_segment_fixed_size")
-    return Resources(
-        registers, _metadata(image, ".sgpr_count"), lds, scratch, workgroups * per_workgroup
-    )
+    keys = (".vgpr_count", ".group_segment_fixed_size", ".private_segment_fixed_size")
+    return Resources(*(_metadata(binary.image, key) for key in keys))
 
 
 def assembly(binary: Binary) -> list[str]:

@@ -26,7 +26,7 @@ class ScalePanel:
         self._lds = kernel.lds(STAGES * self._words * self._pitch)
         self._own = [kernel.thread + i for i in range(0, rows, tile.threads)]
         self.is_within = feed.scaling is Scaling.WITHIN
-        # A thread for each row: 1 where the row has met something that the result must heed.
+        # A thread for each row: 1 where the row has met a NaN scale.
         self.marks = kernel.lds(len(self._own) * tile.threads)
 
     def _at(self, stage: Value, own: Value, word: int, row: int = 0) -> tuple[Buffer, Value]:
@@ -34,11 +34,8 @@ class ScalePanel:
         base = self._lds.at(own).held().at(stage * (self._words * self._pitch))
         return base, self._kernel.constant(word * self._pitch + 4 * row)
 
-    def moves(self, bias: float, hasty: bool) -> list[Move]:
-        """Scales that come after the product are stored as f32, times `bias`.
-
-        If `hasty`, a NaN may become an infinity.
-        """
+    def moves(self, bias: float) -> list[Move]:
+        """Scales that come after the product are stored as f32, times `bias`."""
         tile, reader = self._tile, self._reader
         every = tile.plan.block_size if self.is_within else tile.span
 
@@ -49,7 +46,7 @@ class ScalePanel:
         def store(row: Value, word: int, stage: Value, fetched: list[Value]) -> None:
             words = fetched[0]
             if not self.is_within:
-                words = reader.factors(words, self._words, hasty) * bias
+                words = reader.factors(words, self._words, hasty=True) * bias
             base, rest = self._at(stage, row * 4, word)
             base.store(rest, words[word])
 

@@ -12,6 +12,7 @@ from jax_mx.lowering_rules.rocm.matrix import Feed, Fragment, Plan, Scaling
 from jax_mx.lowering_rules.rocm.memory import ceil_div
 from jax_mx.lowering_rules.rocm.operands import Reader, has_nans
 from jax_mx.lowering_rules.rocm.problem import Problem, share
+from jax_mx.lowering_rules.rocm.recount import recounting
 from jax_mx.lowering_rules.rocm.targets import EDGE, Target
 from jax_mx.lowering_rules.rocm.values import I32, Value, concatenate, select, stack
 
@@ -92,8 +93,8 @@ def skinny_matmul(target: Target, problem: Problem) -> Program:
         plan = matrix.bf16_plan(target, problem)
     name = f"{problem.name}_small_{plan.name}"
     kernel = Builder(name, target, problem.workgroups(MAX_ROWS, EDGE), THREADS)
-    with share(kernel, problem, MAX_ROWS, EDGE) as (lhs, rhs, output):
-        a, b = _Operand(plan, plan.a, lhs, False), _Operand(plan, plan.b, rhs, True)
+    with share(kernel, problem, MAX_ROWS, EDGE) as work:
+        a, b = _Operand(plan, plan.a, work.a, False), _Operand(plan, plan.b, work.b, True)
         depth, zeros = THREADS // target.wave * a.span, matrix.zeros(kernel, plan)
         own = kernel.thread // target.wave * a.span
 
@@ -131,9 +132,17 @@ def skinny_matmul(target: Target, problem: Problem) -> Program:
         for i, run in runs:
             partial_sums.store((kernel.thread + i * THREADS) * 16, run)
         kernel.barrier()
+
+        def place(i: Value | int) -> tuple[Value, Value]:
+            return kernel.thread % EDGE, kernel.thread // EDGE * len(total) + i * 4
+
         with kernel.when(kernel.thread < target.wave):
+            sums = []
             for i, run in runs:
                 for other in range(i * THREADS + target.wave, (i + 1) * THREADS, target.wave):
                     run += partial_sums.load((kernel.thread + other) * 16, run.type)
-                output.store(kernel.thread % EDGE, kernel.thread // EDGE * len(total) + 4 * i, run)
+                sums.append(run)
+            with recounting(plan, work, sums, place):
+                for i, run in enumerate(sums):
+                    work.output.store(*place(i), run)
     return kernel.finish()

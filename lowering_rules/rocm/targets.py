@@ -56,10 +56,8 @@ class Target:
     # The bytes of LDS in a compute unit, and those that its banks serve at once.
     lds_bytes: int
     bank_bytes: int
-    # Per SIMD: the vector registers of one lane, their allocation unit, and the most waves.
+    # The vector registers of one lane of a SIMD.
     registers: int
-    register_granule: int
-    max_waves: int
     # The only elements whose bits may reach an instruction. `v_cvt_pk_fp8_f32` and the fp8 MFMAs
     # keep their names from one generation to the next, but not their meaning.
     elements: tuple[str, ...]
@@ -96,8 +94,6 @@ TARGETS: dict[str, Target] = {
             lds_bytes=160 << 10,
             bank_bytes=256,
             registers=512,
-            register_granule=8,
-            max_waves=8,
             elements=_OCP,
             conversions=Conversions.SCALED_PAIRS,
             bf16=Instruction("mfma", 32, {16: 8}),
@@ -111,8 +107,6 @@ TARGETS: dict[str, Target] = {
             lds_bytes=64 << 10,
             bank_bytes=128,
             registers=512,
-            register_granule=8,
-            max_waves=8,
             elements=("e4m3fnuz", "e5m2fnuz"),
             conversions=Conversions.UNSCALED,
             bf16=Instruction("mfma", 16, {16: 4}),
@@ -125,8 +119,6 @@ TARGETS: dict[str, Target] = {
             lds_bytes=320 << 10,
             bank_bytes=256,
             registers=1024,
-            register_granule=16,
-            max_waves=16,
             elements=_OCP,
             conversions=Conversions.SCALED_PACKS,
             bf16=Instruction("wmma", 32, {16: 8}),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import assert_is_product
-from modelled import ARCHS
+from modelled import ARCHS, lower
 from products import E4M3, FNUZ, FP4, FP8_128, operand
 
 import jax_mx as mx
@@ -64,6 +64,48 @@ def test_both_gradients(gpu, arch):
     edges = np.cumsum([0, *sizes])
     for group, rows in enumerate(map(slice, edges[:-1], edges[1:])):
         assert_is_product(dw[group], x[rows].T, g[rows], f"group {group}")
+
+
+def test_the_gradient_in_x_reads_dense_experts_in_place(gpu):
+    w, g, sizes = operand(None, (3, 40, 27), 2), operand(None, (50, 27), 3), np.int32([20, 0, 25])
+
+    def gradient(w, g):
+        return jax.vjp(lambda x: grouped(x, w, sizes), jnp.zeros((50, 40)))[1](g.astype("f4"))[0]
+
+    assert_by_group(gpu.run("gfx950", gradient, w, g), g, w.mT, sizes)
+    assert "transpose" not in lower("gfx950", gradient, w, g)[0].as_text()
+
+
+def test_precision_allows_one_pass(gpu):
+    x, w, sizes = operand("f4", (70, 96), 1), operand(FP4, (2, 24, 96), 2).mT, np.int32([30, 35])
+    y = gpu.run("gfx950", lambda x, w: mx.grouped_matmul(x, w, sizes, precision="bfloat16"), x, w)
+    assert_by_group(y, x.astype(jnp.bfloat16), w, sizes)
+
+
+@pytest.mark.parametrize(
+    "recipe", [mx.recipes.mxfp8, mx.recipes.weight_only(FP4)], ids=["mxfp8", "weights"]
+)
+def test_training_in_bf16_takes_one_pass_for_each_product(recipe):
+    def loss(x, w):
+        return mx.grouped_matmul(x, w, jnp.array([30, 34]), recipe=recipe).sum()
+
+    x, w = operand(None, (64, 96), 1), operand(None, (2, 96, 32), 2)
+    names = [b.program.name for b in lower("gfx950", jax.value_and_grad(loss, (0, 1)), x, w)[1]]
+    products = [name for name in names if name.startswith("grouped")]
+    assert len(products) == 3 and not any("bf16x" in name for name in products), names
+
+
+def test_an_infinity_stays_one_against_f32_experts(gpu):
+    x, w, sizes = np.ones((60, 40), "f4"), np.ones((2, 40, 24), "f4"), np.int32([25, 30])
+    x[27, 3] = np.inf
+
+    def function(x, w):
+        y, pull_back = jax.vjp(lambda w: grouped(x, w, sizes), w)
+        return y, *pull_back(jnp.ones_like(y))
+
+    y, dw = gpu.run("gfx950", function, x, w)
+    np.testing.assert_array_equal(y[:55], x[:55] @ w[0])
+    np.testing.assert_array_equal(dw[..., 0], [x[:25].sum(0), x[25:55].sum(0)])
 
 
 def test_a_nan_in_one_expert_reaches_no_other_row(gpu):

@@ -130,6 +130,7 @@ def test_a_few_dense_columns_are_turned_to_meet_the_weight(gpu):
         ("gfx950", FP4, FP4, 768, "tile256x256x256"),
         ("gfx950", E4M3, E4M3, 416, "tile256x256x128"),
         ("gfx950", None, FP4, 192, "tile256x256x64"),
+        ("gfx950", E2M3, E3M2, 256, "tile256x128x128"),
         ("gfx942", FNUZ, FNUZ, 200, "tile256x128x64"),
         pytest.param("gfx942", None, FP4, 100, "tile256x256x32", marks=pytest.mark.slow),
         pytest.param("gfx1250", FP4, FP4, 1024, "tile256x256", marks=pytest.mark.slow),
@@ -246,6 +247,31 @@ def test_an_infinite_f32_stays_infinite_and_a_nan_stays_nan(gpu, m):
     np.testing.assert_array_equal(gpu.run("gfx950", product, x, w), expected)
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype", "format", "axis", "m"),
+    [
+        *((arch, "float32", FP8_128, 0, 40) for arch in ARCHS),
+        ("gfx950", "bfloat16", mx.nvfp4, 0, 3),
+        ("gfx1250", "float32", mx.nvfp4, 0, 3),
+        ("gfx950", "float32", mx.nvfp4, 1, 40),
+        ("gfx942", "bfloat16", mx.Format("e2m3", 16, "f32"), 1, 40),
+    ],
+    ids=str,
+)
+def test_late_scales_and_split_operands_spoil_no_result(gpu, arch, dtype, format, axis, m):
+    """A row that is huge until the scale applies, and an infinity that meets zero low parts."""
+    x = np.abs(operand("f4", (m, 203), 1))
+    x[1] *= 1e36
+    x[2, 150] = -np.inf
+    x = x.astype(dtype)
+    w = mx.quantize(
+        np.float32(2.0**-10) * (1 + np.arange(203 * 37).reshape(203, 37) % 5), format, axis=axis
+    )
+    y = np.asarray(gpu.run(arch, product, x, w))
+    assert_is_product(np.delete(y, 2, 0), np.delete(x, 2, 0), w)
+    np.testing.assert_array_equal(y[2], -np.inf)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(("dtype", "m"), [("bfloat16", 40), ("float16", 3)])
 def test_the_result_is_written_in_its_own_dtype(gpu, arch, dtype, m):
@@ -278,6 +304,27 @@ def test_an_unedited_model_keeps_its_precision(gpu, precision, kept):
     x, w = operand("f4", (20, 96), 1), operand(FP4, (40, 96), 2).T
     layer = mx.quantized(lambda w, x: jnp.matmul(x, w, precision=precision))
     assert_is_product(gpu.run("gfx950", layer, w, x), np.asarray(x).astype(kept), w)
+
+
+@pytest.mark.parametrize("recipe", [None, mx.Recipe()], ids=["plain", "recipe"])
+def test_jaxs_default_precision_counts(gpu, recipe):
+    x, w = operand("f4", (20, 96), 1), operand(FP4, (40, 96), 2).T
+    with jax.default_matmul_precision("bfloat16"):
+        y = gpu.run("gfx950", lambda x, w: mx.einsum("mk,kn->mn", x, w, recipe=recipe), x, w)
+    assert_is_product(y, x.astype(jnp.bfloat16), w)
+
+
+@pytest.mark.parametrize(("format", "size"), [(FP4, 128), (FP4, 80), (mx.nvfp4, 64)], ids=str)
+def test_a_few_rows_through_heads_copy_no_weight(gpu, format, size):
+    x, w = operand(None, (2, 4, size), 1), operand(format, (4, 250, size), 2).mT
+
+    def function(x, w):
+        return mx.einsum("bhk,hkd->bd", x, w, preferred_element_type=jnp.float32, recipe=None)
+
+    y = gpu.run("gfx950", function, x, w)
+    assert_is_product(y, x.reshape(2, -1), values_of(w).reshape(-1, 250))
+    scratch = gpu.compile("gfx950", function, x, w).memory_analysis().temp_size_in_bytes
+    assert scratch < w.data.nbytes / 3
 
 
 def test_a_wrong_layout_fails(gpu, monkeypatch):

@@ -63,7 +63,7 @@ def test_what_has_no_kernel_says_why(arch, function, reason):
 
 
 def test_a_kernel_that_spills_is_not_used(monkeypatch):
-    spilling = resources.Resources(512, 16, 0, scratch_bytes=4, waves_per_simd=1)
+    spilling = resources.Resources(512, 0, scratch_bytes=4)
     monkeypatch.setattr(resources, "resources", lambda binary: spilling)
     assert "scratch memory" in choice(mx.dequantize, Q, arch="gfx950").reason
 
