@@ -206,4 +206,6 @@ def _convolve(
     if 0 in (*result.shape, *rhs.shape) or not (recipe or patches.is_faster(rhs, geometry, result)):
         return dense(lhs, rhs).astype(dtype)
     sharding = result.sharding if any(result.sharding.spec) or out_sharding is not None else None
-    return patches.convolve(lhs, rhs, geometry, work, recipe, key, sharding).astype(dtype)
+    return patches.convolve(lhs, rhs, geometry, precision, work, recipe, key, sharding).astype(
+        dtype
+    )

@@ -83,6 +83,7 @@ def convolve(
     lhs: MXArray | jax.Array,
     rhs: MXArray | jax.Array,
     geometry: Geometry,
+    precision: lax.PrecisionLike,
     work: np.dtype,
     recipe: Recipe | None,
     key: jax.Array | None,
@@ -111,7 +112,9 @@ def convolve(
         spec = (None, None, *rows, last) if groups == 1 else (None, last, *rows, None)
         sharding = sharding.update(spec=PartitionSpec(*spec))
     numbers = (((x.ndim - 1,), (1,)), ((0, 1), (0, 2)))
-    products = dot_general(x, w, numbers, None, work, recipe=recipe, key=key, out_sharding=sharding)
+    products = dot_general(
+        x, w, numbers, precision, work, recipe=recipe, key=key, out_sharding=sharding
+    )
     first, *others = jnp.unstack(products)  # XLA's CPU backend is far slower at `sum(axis=0)`.
     y = jnp.moveaxis(sum(others, first), 0, -2)  # [batch, *spatial, groups, features of a group]
     return y.reshape(*y.shape[:-2], features).transpose(np.argsort(order).tolist())

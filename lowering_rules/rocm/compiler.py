@@ -94,8 +94,9 @@ class _Worker:
         requests, replies = self.process.stdin, self.process.stdout
         assert requests is not None and replies is not None
         (self._folder / "log").write_bytes(b"")
+        request |= {"toolkit": str(self._folder), "seconds": TIMEOUT_SECONDS + 10}
         try:
-            pickle.dump({**request, "toolkit": str(self._folder)}, requests)
+            pickle.dump(request, requests)
             requests.flush()
             with selectors.DefaultSelector() as waiting:
                 waiting.register(replies, selectors.EVENT_READ)

@@ -7,6 +7,7 @@ pickled on standard input and output.
 
 import os
 import pickle
+import signal
 import sys
 from importlib import import_module
 
@@ -54,10 +55,13 @@ def serve() -> None:
         except EOFError:
             return
         reply: bytes | str
+        # If the user's process is killed, nothing else would stop a compiler that hangs.
+        signal.setitimer(signal.ITIMER_REAL, request.pop("seconds"))
         try:
             reply = translate(**request)
         except Exception as error:
             reply = str(error).partition("see current operation")[0] or type(error).__name__
+        signal.setitimer(signal.ITIMER_REAL, 0)
         pickle.dump(reply, replies)
         replies.flush()
 

@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 import importlib.metadata
+import pickle
+import signal
+import subprocess
 import sys
 
 import jax
@@ -56,6 +59,14 @@ def test_a_compiler_that_hangs_is_stopped(fresh_compiler, monkeypatch):
     with pytest.warns(RuntimeWarning, match="did not finish"):
         assert fresh_compiler().kernel is None
     assert compiler._worker.process.poll() is not None
+
+
+def test_a_compiler_that_nobody_stops_ends_by_itself():
+    request = {"source": widening_program("gfx950").source, "output": "isa", "chip": "gfx950"}
+    request |= {"wave": 64, "features": "", "toolkit": "", "seconds": 0.001}
+    command = [sys.executable, "-P", compiler._SCRIPT]
+    done = subprocess.run(command, input=pickle.dumps(request), capture_output=True, check=False)
+    assert (done.returncode, done.stdout) == (-signal.SIGALRM, b"")
 
 
 def test_a_failed_compilation_is_not_repeated(fresh_compiler, monkeypatch):

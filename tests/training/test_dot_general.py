@@ -108,7 +108,7 @@ def test_without_a_recipe_plain_arrays_go_to_lax():
         ("mhk,nhk->mn", (5, 3, 32), mx.mxfp4, 2, True),
         ("mhk,kab->mhab", (32, 4, 5), mx.nvfp4, 0, True),
         ("mhk,khn->hmn", (32, 3, 20), mx.nvfp4, 2, True),
-        ("mhk,hkn->mn", (3, 32, 5), mx.nvfp4, 1, False),
+        ("mhk,hkn->mn", (3, 32, 5), mx.nvfp4, 1, True),
         ("mhk,hkn->mn", (3, 32, 5), mx.mxfp4, 0, False),
         ("mhk,hkn->hmn", (3, 32, 5), mx.mxfp4, 0, False),
     ],
