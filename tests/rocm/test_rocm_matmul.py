@@ -108,6 +108,7 @@ def test_other_formats_and_dense_operands(gpu, arch, left, right, kernel):
     [
         *((arch, "float32", FP4, "b", 36) for arch in ARCHS),
         ("gfx950", None, mx.nvfp4, "b", 45),
+        ("gfx1250", None, mx.nvfp4, "ab", 8),
         ("gfx950", None, FP8_128, "b", 130),
         ("gfx950", E2M3, None, "ab", 37),
         ("gfx942", E5M2, "float32", "ab", 3),
