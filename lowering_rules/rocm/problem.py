@@ -83,6 +83,10 @@ class Output:
             (self._matrix * a.side.rows + (a.first + row)) * b.side.rows + (b.first + column)
         ) * size
 
+    def load_one(self, row: Value, column: Value) -> Value:
+        code = self._buffer.load(self._offset(row, column), integer(self._element.bits))
+        return codes.decode(code.to(I32), self._element)
+
     def store_one(self, row: Value, column: Value, value: Value) -> None:
         """A finished value, which is in range."""
         rounded = value.to(F32).to(codes.mlir_type(self._element))

@@ -7,12 +7,13 @@ it meets a zero part of the other operand. Either leaves a sum that is not finit
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from jax_mx.lowering_rules.rocm.codes import EXPONENT
 from jax_mx.lowering_rules.rocm.matrix import Plan
 from jax_mx.lowering_rules.rocm.problem import Share
-from jax_mx.lowering_rules.rocm.values import F32, F64, I32, I64, Value, select
+from jax_mx.lowering_rules.rocm.values import F32, F64, I32, Value, select
 
 _AT_ONCE = 4  # Values of each operand, whose loads are in flight together.
 
@@ -48,7 +49,7 @@ def _sum(share: Share, row: Value, column: Value) -> Value:
 def recounting(
     plan: Plan, share: Share, runs: Sequence[Value], place: Callable[[Value], tuple[Value, Value]]
 ) -> Iterator[None]:
-    """After the block has stored a thread's `runs` of sums, replace those that are in doubt.
+    """After the block has stored a thread's `runs` of sums, replace those that are not finite.
 
     `place` gives the row and the first column of a run, from its index.
     """
@@ -56,18 +57,17 @@ def recounting(
         yield
         return
     kernel, count = share.a.kernel, len(runs[0])
-    assert len(runs) <= I64.bits
-    doubts = kernel.constant(0)
-    for i, run in enumerate(runs):
-        doubts |= (run.view(I32) & EXPONENT).largest().equals(EXPONENT).to(I64) << i
+    largest = functools.reduce(Value.at_least, (run.view(I32) & EXPONENT for run in runs)).largest()
     yield
 
     def visit(i: Value, state: list[Value]) -> list[Value]:
         row, first = place(i // count)
-        column = first + i % count
-        with kernel.when((doubts >> i // count & 1).equals(1) & share.output.has(row, column)):
-            share.output.store_one(row, column, _sum(share, row, column))
+        column, output = first + i % count, share.output
+        with kernel.when(output.has(row, column)):
+            stored = output.load_one(row, column).view(I32)
+            with kernel.when((stored & EXPONENT).equals(EXPONENT)):
+                output.store_one(row, column, _sum(share, row, column))
         return state
 
-    with kernel.when(doubts > 0):
+    with kernel.when(largest.equals(EXPONENT)):
         kernel.loop(len(runs) * count, visit, [kernel.constant(0)])

@@ -46,7 +46,8 @@ def test_without_a_known_device_the_lowering_is_portable(devices, names, reason)
 
 def test_gfx1250_needs_no_opt_in(devices):
     devices("gfx1250")
-    assert "wmma_32x16x128" in choice(square, Q).kernel
+    large = jax.eval_shape(lambda: mx.quantize(jnp.ones((1024, 128)), mx.mxfp4))
+    assert "wmma_32x16x128" in choice(square, large).kernel
 
 
 @pytest.mark.parametrize(
