@@ -200,8 +200,8 @@ class Reader:
         assert format is not None
         if format.scale == "f32":
             return words[:count].view(F32)
-        # By shifts: on a vector of bytes, LLVM's gfx1250 back end can loop for ever.
-        found = stack([words[i // 4] >> i % 4 * 8 for i in range(count)]) & 0xFF
+        # On a vector of one byte, LLVM's gfx1250 back end can loop for ever.
+        found = codes.unpack(words, 8, count) if count > 1 else words[:1] & 0xFF
         if format.scale == "e8m0":
             exponent = Exponent.from_e8m0(found)
             return (found << 23).at_least(1 << 22).view(F32) if hasty else exponent.value()
