@@ -14,7 +14,7 @@ import jax_mx as mx
 from jax_mx.backend import CPU_ISAS
 from jax_mx.lowering_rules import cpu
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("code_objects", "harness")
 
 
 def pytest_addoption(parser):

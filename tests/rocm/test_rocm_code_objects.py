@@ -8,51 +8,14 @@ import sys
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import modelled
 import pytest
+from code_objects import FNUZ, array, compiled, operand
 
 import jax_mx as mx
 from jax_mx.lowering_rules.rocm import resources
 
 ROOT = Path(__file__).parents[2]
-FNUZ = mx.Format("e4m3fnuz")
-
-
-def array(dtype=jnp.float32, shape=(4096, 4096)):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def operand(format, rows=4096):
-    dense = array(jnp.bfloat16, (rows, 4096))
-    return dense if format is None else jax.eval_shape(lambda x: mx.quantize(x, format), dense)
-
-
-@pytest.fixture
-def compiled(tmp_path):
-    """Lower for a target; return the kernel and its disassembly, having checked for scratch use."""
-
-    def compile(arch, function, *args):
-        lowered, (binary,) = modelled.lower(arch, function, *args)
-        assert "custom_call @jax_mx_rocm_launch" in lowered.as_text()
-        path = tmp_path / "kernel.hsaco"
-        path.write_bytes(binary.image)
-        if arch == "gfx1250":  # LLVM 22 cannot decode the scale prefix that LLVM 24 encodes.
-            text = "\n".join(resources.assembly(binary))
-        else:
-            text = modelled.run_tool("llvm-objdump-22", "-d", f"--mcpu={arch}", path)
-        notes = modelled.run_tool("llvm-readelf-22", "--notes", path)
-        reported = dict(re.findall(r"\.(\w+): +(\S+)", notes))
-        used = resources.resources(binary)
-        assert reported["target"].endswith(arch)
-        assert used.vector_registers == int(reported["vgpr_count"])
-        assert used.lds_bytes == int(reported["group_segment_fixed_size"])
-        assert used.scratch_bytes == int(reported["private_segment_fixed_size"]) == 0
-        assert "scratch_" not in text
-        assert int(reported["kernarg_segment_size"]) == 8 * len(binary.program.sizes)
-        return binary, text
-
-    return compile
 
 
 @pytest.mark.parametrize(
@@ -73,7 +36,7 @@ def compiled(tmp_path):
     ],
     ids=str,
 )
-def test_matmul_overlaps_loads_with_matrix_instructions(compiled, arch, left, right, instruction):
+def test_matmul_overlaps_loads_with_matrix_instructions(arch, left, right, instruction):
     binary, text = compiled(arch, lambda a, b: a @ b.T, operand(left), operand(right))
     assert re.search(instruction, text)
     loop = resources.main_loop(binary)
@@ -90,7 +53,7 @@ def test_matmul_overlaps_loads_with_matrix_instructions(compiled, arch, left, ri
         ("gfx1250", "global_load_async_to_lds_b128", "s_wait_asynccnt 0x0"),
     ],
 )
-def test_copies_go_straight_to_lds_and_are_awaited_once(compiled, arch, copy, wait):
+def test_copies_go_straight_to_lds_and_are_awaited_once(arch, copy, wait):
     binary, _ = compiled(arch, lambda a, b: a @ b.T, operand(mx.mxfp4), operand(mx.mxfp4))
     kinds = {"C": copy, "W": wait, "B": "s_barrier($|_signal)", "A": "v_accvgpr"}
     loop = resources.main_loop(binary)
@@ -100,7 +63,7 @@ def test_copies_go_straight_to_lds_and_are_awaited_once(compiled, arch, copy, wa
 
 @pytest.mark.parametrize("arch", modelled.ARCHS)
 @pytest.mark.parametrize("rows", [64, 256, 1024])
-def test_tiles_fill_the_compute_units(compiled, arch, rows):
+def test_tiles_fill_the_compute_units(arch, rows):
     binary, _ = compiled(arch, lambda a, b: a @ b.T, operand(mx.mxfp4, rows), operand(mx.mxfp4))
     assert binary.program.workgroups == 256
 

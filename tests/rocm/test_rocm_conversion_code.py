@@ -3,57 +3,27 @@
 import itertools
 import re
 
-import jax
+import code_objects
 import jax.numpy as jnp
 import modelled
 import pytest
+from code_objects import FNUZ, array, operand
 
 import jax_mx as mx
 from jax_mx.lowering_rules.rocm import resources
 from jax_mx.primitives.quantize import quantize_rotated
 
-FNUZ = mx.Format("e4m3fnuz")
 E4M3, E8M0, FP4 = jnp.float8_e4m3fn, jnp.float8_e8m0fnu, jnp.float4_e2m1fn
 
 
-def array(dtype=jnp.float32, shape=(4096, 4096)):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def operand(format, rows=4096):
-    dense = array(jnp.bfloat16, (rows, 4096))
-    return dense if format is None else jax.eval_shape(lambda x: mx.quantize(x, format), dense)
-
-
-@pytest.fixture
-def compiled(tmp_path):
-    """Lower for a target; return the kernel and its disassembly, having checked for scratch use."""
-
-    def compile(arch, function, *args, backend="kernel"):
-        lowered, (binary,) = modelled.lower(arch, function, *args, backend=backend)
-        assert "custom_call @jax_mx_rocm_launch" in lowered.as_text()
-        path = tmp_path / "kernel.hsaco"
-        path.write_bytes(binary.image)
-        if arch == "gfx1250":  # LLVM 22 cannot decode the scale prefix that LLVM 24 encodes.
-            text = "\n".join(resources.assembly(binary))
-        else:
-            text = modelled.run_tool("llvm-objdump-22", "-d", f"--mcpu={arch}", path)
-        notes = modelled.run_tool("llvm-readelf-22", "--notes", path)
-        reported = dict(re.findall(r"\.(\w+): +(\S+)", notes))
-        used = resources.resources(binary)
-        assert reported["target"].endswith(arch)
-        assert used.vector_registers == int(reported["vgpr_count"])
-        assert used.lds_bytes == int(reported["group_segment_fixed_size"])
-        assert used.scratch_bytes == int(reported["private_segment_fixed_size"]) == 0
-        assert "scratch_" not in text
-        # A mixed-precision instruction would merge the rounding to f32 with the one to f16.
-        assert "_mix" not in text
-        # A thread reads one block, and one of NVFP4 is only 64 bits.
-        is_short = binary.program.name == "dequantize_e2m1" and args[0].format == mx.nvfp4
-        assert re.search("global_load_" + ("dwordx2" if is_short else "(dwordx4|b128)"), text)
-        return binary, text
-
-    return compile
+def compiled(arch, function, *args):
+    binary, text = code_objects.compiled(arch, function, *args)
+    # A mixed-precision instruction would merge the rounding to f32 with the one to f16.
+    assert "_mix" not in text
+    # A thread reads one block, and one of NVFP4 is only 64 bits.
+    is_short = binary.program.name == "dequantize_e2m1" and args[0].format == mx.nvfp4
+    assert re.search("global_load_" + ("dwordx2" if is_short else "(dwordx4|b128)"), text)
+    return binary, text
 
 
 @pytest.mark.parametrize(
@@ -72,13 +42,13 @@ def compiled(tmp_path):
     ],
     ids=str,
 )
-def test_blocks_use_the_conversion_instructions(compiled, arch, format, narrowing, widening):
+def test_blocks_use_the_conversion_instructions(arch, format, narrowing, widening):
     assert narrowing in compiled(arch, lambda x: mx.quantize(x, format), array())[1]
     assert widening in compiled(arch, lambda q: mx.dequantize(q, jnp.float16), operand(format))[1]
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("gfx950", E4M3), ("gfx942", jnp.float8_e4m3fnuz)])
-def test_a_saturating_cast_clamps_and_then_truncates(compiled, arch, dtype):
+def test_a_saturating_cast_clamps_and_then_truncates(arch, dtype):
     binary, text = compiled(arch, lambda x: mx.saturating_cast(x, dtype), array())
     assert "arith.truncf" in binary.program.source
     assert re.search(r"v_(med3|min)_f32", text).start() < text.index("v_cvt_pk_fp8_f32")
@@ -93,9 +63,7 @@ def test_a_saturating_cast_clamps_and_then_truncates(compiled, arch, dtype):
         (E4M3, False, False),
     ],
 )
-def test_only_exponents_reach_the_scaled_conversions(
-    compiled, scale_dtype, exponent_only, is_direct
-):
+def test_only_exponents_reach_the_scaled_conversions(scale_dtype, exponent_only, is_direct):
     scale, option = array(scale_dtype, (4096, 128)), {"exponent_only": exponent_only}
     _, narrow = compiled(
         "gfx950", lambda x, s: mx.scaling_truncf(x, s, FP4, **option), array(), scale
@@ -111,7 +79,7 @@ def test_only_exponents_reach_the_scaled_conversions(
     assert ("v_div_fixup_f32" in narrow) != is_direct
 
 
-def test_an_exponent_only_scale_goes_from_its_load_into_the_instruction(compiled):
+def test_an_exponent_only_scale_goes_from_its_load_into_the_instruction():
     def function(x, scale):
         return mx.scaling_extf(x, scale, exponent_only=True)
 
@@ -128,7 +96,7 @@ def registers(operand):
 
 
 @pytest.mark.parametrize("format", [mx.mxfp6_e2m3, mx.mxfp6_e3m2], ids=str)
-def test_fp6_conversions_do_not_overwrite_their_sources(compiled, format):
+def test_fp6_conversions_do_not_overwrite_their_sources(format):
     key = array(jnp.uint32, (2,))
     for function, *args in (
         (lambda x: mx.quantize(x, format), array()),
@@ -147,7 +115,7 @@ def test_fp6_conversions_do_not_overwrite_their_sources(compiled, format):
             assert not result & set().union(*sources), operands
 
 
-def test_ocp_fp8_never_reaches_a_fnuz_instruction(compiled):
+def test_ocp_fp8_never_reaches_a_fnuz_instruction():
     for function, *args in (
         (lambda x: mx.fake_quantize(x, mx.mxfp8), array()),
         (lambda x: mx.quantize(x, mx.nvfp4), array()),
@@ -160,7 +128,7 @@ def test_ocp_fp8_never_reaches_a_fnuz_instruction(compiled):
 
 
 @pytest.mark.parametrize("arch", modelled.ARCHS)
-def test_a_rotation_rounds_its_products_before_it_adds_them(compiled, arch):
+def test_a_rotation_rounds_its_products_before_it_adds_them(arch):
     def function(x, signs):
         return quantize_rotated(x, mx.mxfp8, axis=-1, size=32, signs=signs)
 
