@@ -83,7 +83,7 @@ def widen(
     to: Type = F32,
 ) -> Value:
     """The first `count` elements of `words`, times `scale`, as f32 or as bf16 that is exact."""
-    if target.is_native(element):
+    if target.widens and target.is_native(element):
         size = _chunk(target, element) * element.bits // 32
         if target.conversions is Conversions.SCALED_PAIRS:
             parts = [_widen_scaled(x, element, _carrier(scale, x), to) for x in words.chunks(size)]

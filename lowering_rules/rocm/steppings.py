@@ -17,11 +17,12 @@ class Stepping(Target):
 def _strict(target: Target) -> Stepping:
     """The A0 silicon of gfx1250. HIP loads no plain gfx1250 code on a device with this name.
 
-    It lacks the 32x16 fp4 instruction, which the compiler would emit all the same.
+    It lacks the 32x16 fp4 instruction, which the compiler would emit all the same, and some modes
+    of the widening instructions, which the compiler therefore refuses in every mode.
     """
     packed = tuple(instruction for instruction in target.packed if instruction.rows == EDGE)
     fields = {field.name: getattr(target, field.name) for field in dataclasses.fields(target)}
-    fields.update(packed=packed)
+    fields.update(packed=packed, widens=False)
     return Stepping(**fields, chip=f"{target.name}-strict")
 
 

@@ -67,6 +67,8 @@ class Target:
     packed: tuple[Instruction, ...]
     copies: Copies | None = None
     features: str = ""
+    # Whether `conversions` includes the instructions that widen.
+    widens: bool = True
 
     @property
     def groups(self) -> int:

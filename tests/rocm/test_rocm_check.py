@@ -75,7 +75,7 @@ def test_a_kernel_that_should_be_there_and_is_not_is_a_failure(check_on, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", modelled.ARCHS)
+@pytest.mark.parametrize("arch", [*modelled.ARCHS, "gfx1250-strict"])
 def test_every_case_agrees(check_on, monkeypatch, arch):
     """The large tiles are left out: each of those cases is ten billion multiplications."""
     modest = [case for case in check_cases.cases() if "large tiles" not in case.name]

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import cases
 import jax
 import modelled
+import oracle
 import pytest
-from harness import assert_is_product, packed
+from harness import assert_is_product, assert_same_bits, packed
 
 import jax_mx as mx
 from jax_mx.lowering_rules.explain import outcome_of
@@ -49,3 +50,17 @@ def test_products_keep_to_the_instructions_that_it_has(gpu, format, instruction)
     used = {line.split()[0] for binary in binaries for line in resources.assembly(binary)}
     assert {name for name in used if "wmma" in name} == {instruction}
     assert_is_product(gpu.run(STRICT, mx.scaled_matmul, a, b), a, b)
+
+
+@pytest.mark.parametrize("format", [mx.mxfp8_e5m2, mx.mxfp6_e2m3, mx.nvfp4], ids=str)
+def test_conversions_widen_without_the_instructions_that_the_compiler_refuses(gpu, format):
+    x = cases.hard_blocks(format)
+    expected = oracle.fake_quantize(x, format)
+    assert_same_bits(gpu.run(STRICT, mx.dequantize, packed(x, format)), expected)
+    assert_same_bits(gpu.run(STRICT, lambda x: mx.fake_quantize(x, format), x), expected)
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_dense_operand_meets_widened_weights(gpu, rows):
+    x, w = cases.normal((rows, 256)), packed(cases.normal((80, 256)), mx.mxfp4).T
+    assert_is_product(gpu.run(STRICT, mx.scaled_matmul, x, w), x, w)
