@@ -66,7 +66,8 @@ class Exponent:
 
 def unpack(words: Value, bits: int, count: int) -> Value:
     """The first `count` codes of a bit string, one to an i32."""
-    if bits >= 8:
+    # A lone byte goes by shifts: on a vector of one, LLVM's gfx1250 back end can loop for ever.
+    if bits >= 8 and bits * count > 8:
         return words.view(integer(bits))[:count].to(I32)
     codes = []
     for word, shift in (divmod(i * bits, 32) for i in range(count)):

@@ -200,8 +200,7 @@ class Reader:
         assert format is not None
         if format.scale == "f32":
             return words[:count].view(F32)
-        # On a vector of one byte, LLVM's gfx1250 back end can loop for ever.
-        found = codes.unpack(words, 8, count) if count > 1 else words[:1] & 0xFF
+        found = codes.unpack(words, 8, count)
         if format.scale == "e8m0":
             exponent = Exponent.from_e8m0(found)
             return (found << 23).at_least(1 << 22).view(F32) if hasty else exponent.value()
