@@ -129,14 +129,17 @@ def test_vmap_gives_each_entry_its_signs_key_and_tensor_scale(gpu):
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
 def test_shards_give_the_bits_of_the_whole(gpu, kind):
     x, signs = dyadic((128, 6), BF16), signs_of(64)
-    placed = meshes.place(meshes.make_mesh(kind, kind), x, "a", "b")
+
+    def placed(kind):
+        return meshes.place(meshes.make_mesh(kind, kind), x, "a", "b")
 
     def function(x):
         return quantize_rotated(x, mx.nvfp4, axis=0, size=64, signs=signs, key=KEY)
 
-    gpu.compile("gfx950", function, x[:64, :3])
+    # The stand-in learns kernels from a lowering, and on an Auto mesh a shard's come later.
+    gpu.compile("gfx950", function, placed(AxisType.Explicit))
     expected = oracle.quantize(by_matrix(x, 0, 64, signs), mx.nvfp4, axis=0, key=KEY)
-    assert_same_leaves(gpu.run("gfx950", function, placed), expected)
+    assert_same_leaves(gpu.run("gfx950", function, placed(kind)), expected)
 
 
 @pytest.mark.parametrize(
